@@ -41,12 +41,14 @@ class Interests:
 class Tracer:
     """The hooks on one model. They do nothing outside `begin_step()` and `end_step()`."""
 
-    def __init__(self, layers: Layers, interests: Interests, observer: Observer, advise: Callable[..., None]) -> None:
+    def __init__(
+        self, layers: Layers, interests: Interests, observer: Observer, advise: Callable[..., None], adjust_dynamo: bool
+    ) -> None:
         any_time_first = any(map(is_time_first, layers.repeated.values()))
         self.channel = channel = Channel(layers.root, observer, advise, any_time_first)
         self._step_patches = contextlib.ExitStack()
         self._hooked: list[tuple[nn.Module, int]] = []
-        self._settings = CompileSettings()
+        self._settings = CompileSettings() if adjust_dynamo else contextlib.ExitStack()
         # Hooks of one role share a key, so that separately compiled blocks share a graph.
         entry, attention, owner, router, block = itertools.islice(_KEYS, 5)
         for name, module in layers.attentions.items():

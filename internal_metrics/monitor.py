@@ -102,7 +102,7 @@ class Monitor:
         self._recorder = Recorder(config, group, is_main_rank, catalog, rules, self._side_files.save_rows)
         self._logbook = Logbook(catalog.trainer_names)
         self._advised: set[str] = set()
-        self._tracer = Tracer(layers, self._collector.interests(), self._collector, self._advise)
+        self._tracer = Tracer(layers, self._collector.interests(), self._collector, self._advise, config.adjust_dynamo)
         self._replays = ReplayCheck(self._tracer.channel, self._collector)
         self._step, self._closed, self._saw_nonfinite = 0, False, False
         self._sample_next, self._raised, self._clock_restarted = True, False, False

@@ -55,6 +55,10 @@ class Adapter:
         """This rank's part of a module's parameter, if the engine has cut it. `ranks` ranks hold it between them."""
         return None
 
+    def master_of(self, shard: Shard) -> Shard | None:
+        """This rank's part of the float32 copy that the optimizer updates, if the engine keeps one."""
+        return None
+
     def optimizers(self) -> Iterable[Any]:
         """The optimizers that the engine owns."""
         return ()

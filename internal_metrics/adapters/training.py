@@ -77,6 +77,10 @@ class Training:
                     found[module][name] = by_parameter[id(parameter)]
         return found
 
+    def master_of(self, shard: Shard) -> Shard:
+        """What the optimizer updates: an engine's float32 copy of a parameter, or else the parameter itself."""
+        return _first(adapter.master_of(shard) for adapter in self._adapters) or shard
+
     def begin_step(self) -> None:
         """Begin to note `replayed_graph` and `optimizer_stepped`, which hold until `release()`."""
         self._steps = self._steps or StepWatch(self.optimizers, self._before_optimizer)

@@ -61,6 +61,8 @@ class MetricsConfig(_Flags):
     """Put before every tag, as in "internal/"."""
     strict: bool = False
     """Raise when a hook, metric, rule or sink fails. The default is to warn once and disable it."""
+    adjust_dynamo: bool = True
+    """Change the few Dynamo settings that hooks need under `torch.compile`, while the monitor is open."""
     save_rows: bool = False
     """Write the token ids of a row that an alert or a note names beside the run file. They never reach a tracker."""
     peak_tflops: Positive | None = None
