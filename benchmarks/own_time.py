@@ -10,7 +10,7 @@ import time
 from workloads import NEVER, Training, monitored, reference
 
 from internal_metrics import Monitor
-from internal_metrics.hooks import blocks
+from internal_metrics.hooks import gradient_probes
 from internal_metrics.hooks.channel import Channel
 from internal_metrics.hooks.compat.patching import intercept
 from internal_metrics.hooks.site import Hook
@@ -19,7 +19,7 @@ from internal_metrics.runtime.collector import Collector
 ENTRANCES = {
     Hook: ["__call__"],
     Channel: ["deliver"],
-    blocks: ["probe_gradient"],
+    gradient_probes: ["probe_gradient"],
     Collector: ["gradients_final"],
     Monitor: ["begin_step", "end_step", "latest"],
 }

@@ -61,6 +61,12 @@ class Site:
         """The forward hook."""
         raise NotImplementedError
 
+    def is_idle(self, module: nn.Module) -> bool:
+        """Whether there is nothing to send. Traced code must not read `in_step`, or each value would get a graph."""
+        if torch.compiler.is_dynamo_compiling():
+            return not (self.channel.sampled or module.training or torch.is_grad_enabled())
+        return not self.channel.in_step
+
     def emit(self, sent: tuple[Any, ...]) -> Any:
         """Send a message to `receive`, if this forward pass is part of a step's training."""
         if torch.compiler.is_dynamo_compiling():

@@ -11,7 +11,7 @@ from torch import nn
 from .attention.backends.functions import python_kernels_visible
 from .attention.site import AttentionSite
 from .batch import UNKNOWN_MASK
-from .blocks import BlockSite, EntrySite
+from .blocks import BlockSite
 from .channel import Channel
 from .compat.dispatch import remove_mode, unobserved
 from .compat.dynamo import CompileSettings
@@ -19,6 +19,7 @@ from .compat.modules import add_hooks, remove_hooks, run_hook_last
 from .compat.patching import intercept
 from .compat.pipelining import pipeline_dry_run
 from .discovery.layers import Layers, is_time_first
+from .entry import EntrySite
 from .events import BatchEvent, Observer, ProbesEvent
 from .moe.site import OwnerSite, RouterSite
 from .site import Hook, Site

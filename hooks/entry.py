@@ -1,0 +1,110 @@
+"""The hooks where a batch enters the model."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from . import events
+from .batch import OTHER_MODALITY, Batch, BatchInputs, batch_inputs, open_batch, parameter_names
+from .blocks import first_float
+from .channel import Channel
+from .compat.dispatch import tree_leaves
+from .cuda_graphs import is_capturing
+from .gradient_probes import probe_gradients, probe_slopes
+from .operator import message
+from .site import Site
+
+message(BatchInputs)
+
+
+@message
+class ModelOutput(NamedTuple):
+    """What the outermost module returned."""
+
+    tensors: list[Tensor]
+    """For autograd hooks, and so empty inside a graph."""
+    loss: Tensor | None
+    is_named: bool
+    """Whether the output says that this is the loss. Any other number is taken for it only if there are labels."""
+
+
+class LastHiddenState(NamedTuple):
+    """In eager mode, the output of the model below its head. Its gradient is there under a fused loss too."""
+
+    tensors: list[Tensor]
+
+
+class EntrySite(Site):
+    """The hooks of a module that may take the batch, which is then the current one until that module returns."""
+
+    events = events.FORWARD_EVENTS
+
+    def __init__(self, channel: Channel, name: str, module: nn.Module, probe_output: bool) -> None:
+        super().__init__(channel, "")  # without the batch, no layer can be measured
+        self.parameters = parameter_names(module)
+        self.media = bool(OTHER_MODALITY.search(name))
+        self.probe_output = probe_output
+
+    def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The forward pre-hook."""
+        thread = self.channel.thread
+        thread.entered.append((self, thread.handle))
+        if not torch.compiler.is_dynamo_compiling() and module.training and is_capturing():
+            self.channel.saw_capture |= torch.is_grad_enabled()
+        if not module.training:
+            self.channel.saw_evaluation = True
+        if not self.is_idle(module):
+            training = module.training or self.channel.root.training  # Lightning leaves an inner model as it was loaded
+            handle = self.emit(batch_inputs(self.parameters, args, kwargs, training, self.media))
+            thread.handle = thread.handle if handle is None else handle
+
+    def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        thread = self.channel.thread
+        if not thread.entered or thread.entered[-1][0] is not self:
+            return
+        tracing = torch.compiler.is_dynamo_compiling()
+        if len(thread.entered) == 1 and not self.is_idle(module):
+            tensors = [] if tracing else [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+            self.emit(ModelOutput(tensors, *_loss_in(output)))
+        if self.probe_output and not tracing and not self.is_idle(module):
+            hidden = first_float(output.values() if isinstance(output, dict) else output)
+            self.emit(LastHiddenState([] if hidden is None or hidden.ndim != 3 else [hidden]))
+        thread.handle = thread.entered.pop()[1]
+
+    def receive(self, sent: BatchInputs | ModelOutput | LastHiddenState, batch: Batch | None) -> Tensor | None:
+        if isinstance(sent, BatchInputs):
+            return self._enter(sent, batch)
+        assert batch is not None
+        if isinstance(sent, LastHiddenState):
+            probe_slopes(self.channel, batch, sent.tensors)
+            probe_gradients(self.channel, "", batch, sent.tensors)
+            return None
+        self.channel.observer.observe(events.OutputEvent("", sent.tensors))
+        if sent.loss is not None and (sent.is_named or batch.labels is not None):
+            self.channel.observer.observe(events.LossEvent("", sent.loss.clone(), "model"))
+        return None
+
+    def _enter(self, inputs: BatchInputs, outer: Batch | None) -> Tensor:
+        channel = self.channel
+        root = Batch(is_training=inputs.training and inputs.gradients, micro_batch=channel.micro_batches)
+        batch = open_batch(outer or root, inputs)
+        if outer is None and batch.is_training:
+            channel.micro_batches += 1
+            samples = inputs.samples if batch.shape is None else batch.shape[0]
+            samples = samples if channel.probes.knows_rows(batch) else 0
+            channel.observer.observe(events.MicroBatchEvent("", batch, samples, inputs.token_ids))
+        if batch.is_training and batch.labels is not None and (outer is None or outer.labels is None):
+            channel.observer.observe(events.LabelsEvent("", batch))
+        channel.saw_evaluation_with_gradients |= outer is None and inputs.gradients and not inputs.training
+        return channel.handle_for(batch)
+
+
+def _loss_in(output: Any) -> tuple[Tensor | None, bool]:
+    """The loss in a model's output, and whether the output names it as such."""
+    named = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", None)
+    unnamed = output if isinstance(output, (tuple, list)) else [output]
+    numbers = [
+        value for value in (unnamed if named is None else [named]) if isinstance(value, Tensor) and not value.ndim
+    ]
+    return first_float(numbers), named is not None
