@@ -5,7 +5,7 @@ OLDEST_PYTHON ?= 3.10
 BIN := .venv/bin
 PYTEST := -m pytest -n 2
 
-.PHONY: demo test lint bench bench-all bench-gpu test-gpu test-oldest test-newest test-install
+.PHONY: demo test lint bench bench-all bench-gpu test-gpu test-frameworks test-oldest test-newest test-install
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -23,6 +23,20 @@ demo: .venv/installed
 
 test: .venv/dev-installed
 	$(BIN)/python $(PYTEST)
+
+# Adds to the development environment, which it sees through a .pth file, so torch is installed once.
+# megatron-core asks for Python 3.12, and runs on 3.11.
+FRAMEWORKS := .venv-frameworks/bin/python
+PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+.venv-frameworks/installed: pyproject.toml | .venv/dev-installed
+	$(BIN)/python -m venv --clear --without-pip .venv-frameworks
+	echo "import site; site.addsitedir('$$($(BIN)/python $(PACKAGES))')" > "$$($(FRAMEWORKS) $(PACKAGES))/development.pth"
+	$(FRAMEWORKS) -m pip install -q --no-deps --ignore-requires-python --group frameworks
+	$(FRAMEWORKS) -m pip install -q --no-warn-conflicts --group trackers
+	touch $@
+
+test-frameworks: .venv-frameworks/installed
+	$(FRAMEWORKS) $(PYTEST) tests/frameworks
 
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
