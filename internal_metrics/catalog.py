@@ -121,9 +121,23 @@ FLAGS = (
         Family(
             "update_ratio",
             "‖Δw‖/‖w‖ of this step over trainable parameters, from a fixed, evenly spread sample of at most 65,536 "
-            "elements of each. The one estimate here",
+            "elements of each",
         ),
         Family("lora_delta_ratio", "‖scale·BA‖/‖W‖ over the adapted matrices"),
+        Family("lost_updates", "The share of this step's updates that rounding to the weights' dtype undoes"),
+        Family("adam_staleness", "√mean(g²/v) with Adam's second moment v. Far above 1, v lags behind the gradients"),
+        needs_training=True,
+    ),
+    Flag(
+        "change_ratio",
+        "standard",
+        "Gradients and updates",
+        "How far the weights have moved since the run began",
+        Family(
+            "change_ratio",
+            "‖w − w₀‖/‖w₀‖ since the run began, across resumes, from a fixed sample. With adapters, of the effective "
+            "weight",
+        ),
         needs_training=True,
     ),
     Flag(
@@ -186,6 +200,7 @@ FLAGS = (
         Family("alerts/count", "Alerts that began with this record", "run"),
         needs_training=True,
     ),
+    Flag("checks", "standard", "Run", "Look for failures that raise no error", needs_training=True),
 )
 
 _BUILT_IN = {family.name: family for flag in FLAGS for family in flag.families}

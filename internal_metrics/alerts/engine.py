@@ -6,32 +6,23 @@ import dataclasses
 import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..catalog import FLAGS, Catalog
 from ..config import MetricsConfig
 from ..config.settings import nearest
 from ..record import Alert, StepRecord
+from .causes import Causes
+from .episodes import Episode, Verdict
 from .every_step import EveryStep
-from .finding import Diagnosis, Finding, severity
+from .finding import Finding
 from .held import Held
-from .message import as_alert
 from .rule import Rule, RuleFunction
 from .rules import RULES
 from .sample import BuiltinSample, StepFacts, UserSample
-from .validation import check_rules, checked_memory
+from .validation import check_muted, check_rules, checked_memory
 
 _STATE_VERSION = 1
-
-
-class Episode(NamedTuple):
-    """A stretch of samples on which a rule finds the same layer at fault."""
-
-    since: int
-    bad: int = 0
-    healthy: int = 0
-    """Samples in a row without a finding."""
-    fired: bool = False
 
 
 class AlertEngine:
@@ -42,16 +33,18 @@ class AlertEngine:
     ) -> None:
         """The user's `rules` run whatever the flags are."""
         own = [Rule(function) for function in check_rules(rules)]
-        flagged = [rule for kind, rule in RULES.items() if config.alerts or (kind == "nonfinite" and config.nonfinite)]
-        self.is_counted = config.alerts or bool(own)
+        flagged = [rule for rule in RULES.values() if any(getattr(config, flag) for flag in rule.flags)]
+        check_muted(config.mute, [rule.kind for rule in own])
+        self.is_counted = config.alerts or config.checks or bool(own)
         """Whether records get `alerts/count`."""
         self._config, self._catalog = config, catalog or Catalog()
         self._rules = {rule.kind: rule for rule in (*flagged, *own)}
         self._memory: dict[str, dict[str, Any]] = {}
         self._episodes: dict[str, dict[str, Episode]] = {}
         self._age = 0
-        self._every_step, self._held = EveryStep(), Held()
+        self._every_step, self._held, self._causes = EveryStep(), Held(), Causes()
         self._families_read: set[tuple[str, str]] = set()
+        self._last_read: dict[str, list[str]] = {}
         self._problems: deque[tuple[str, BaseException | None]] = deque()
 
     def check(self, record: StepRecord, facts: StepFacts) -> list[Alert]:
@@ -76,7 +69,9 @@ class AlertEngine:
             with self._disabling_on_error([rule], step):
                 findings = rule.findings(BuiltinSample(record, facts, self._config.thresholds, self._age))
                 # This is no sample, so it does not count towards the end of an episode.
-                alerts += [alert] if findings and (alert := self._advance(rule, findings, step)) else []
+                if findings:
+                    self._episodes[rule.kind], found, _ = self._verdict(rule, findings, step).advance(self._causes)
+                    alerts += found
         self._held = Held(step, alerts, notes)
 
     def finish(self, step: int, facts: StepFacts) -> tuple[list[Alert], list[Alert]]:
@@ -90,7 +85,7 @@ class AlertEngine:
     def reset(self) -> None:
         """Forget all reference levels and episodes."""
         self._memory, self._episodes, self._age, self._every_step = {}, {}, 0, EveryStep()
-        self._held = Held()
+        self._held, self._causes = Held(), Causes()
 
     def raise_pending(self) -> None:
         """On the training thread: warn of each rule's problem once, or under `strict` raise its error."""
@@ -112,6 +107,7 @@ class AlertEngine:
             },
             "steps": self._every_step.state_dict(),
             "held": self._held.state_dict(),
+            "causes": self._causes.state_dict(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -121,6 +117,7 @@ class AlertEngine:
         # Version 0.1 has no "steps", and its grad_spike kept levels of sampled steps, which are of no use now.
         self._every_step = EveryStep.from_state(state["steps"]) if "steps" in state else EveryStep()
         self._held = Held.from_state(state["held"]) if "held" in state else Held()
+        self._causes = Causes.from_state(state["causes"]) if "causes" in state else Causes()
         self._memory = {kind: copy.deepcopy(memory) for kind, memory in state["memory"].items() if kind != "grad_spike"}
         self._episodes = {
             kind: {layer: Episode(*episode) for layer, episode in episodes.items()}
@@ -137,10 +134,19 @@ class AlertEngine:
         if rules:
             shared = BuiltinSample(record, facts, thresholds, self._age, self._every_step.tracker.gradient.recent)
             self._age += 1
+        verdicts = []
         for rule in rules:
             with self._disabling_on_error([rule], step):
-                alert = self._run_built_in(rule, shared) if rule.kind in RULES else self._run_own(rule, record)
-                alerts += [alert] if alert else []
+                findings = self._run_built_in(rule, shared) if rule.kind in RULES else self._run_own(rule, record)
+                verdicts.append(self._verdict(rule, findings, step))
+        for span in (span for verdict in verdicts for span in verdict.spans()):
+            self._causes.add(span)
+        for verdict in verdicts:
+            self._episodes[verdict.rule.kind], found, noted = verdict.advance(self._causes)
+            alerts += [self._with_evidence(alert, record) for alert in found]
+            notes += noted
+        settled = self._causes.settle(step, alerts, notes, is_end=is_end)
+        alerts, notes = ([one for one in found if one["kind"] not in self._config.mute] for found in settled)
         order = {kind: place for place, kind in enumerate(RULES)}
         alerts.sort(key=lambda alert: (alert["step"], order.get(alert["kind"], len(order))))
         return alerts, notes
@@ -151,7 +157,9 @@ class AlertEngine:
         if rules := [rule for rule in self._rules.values() if rule.every_step]:
             new = dataclasses.replace(facts, steps=[one for one in facts.steps if until is None or one.number > until])
             with self._disabling_on_error(rules, step):
-                found, noted = self._every_step.run(rules, new, self._config.thresholds, end=step if is_end else None)
+                found, noted = self._every_step.run(
+                    rules, new, self._config.thresholds, self._causes, step if is_end else None
+                )
                 return [*alerts, *found], [*notes, *noted]
         return list(alerts), list(notes)
 
@@ -168,13 +176,13 @@ class AlertEngine:
             )
             self._problems.append((message, error))
 
-    def _run_built_in(self, rule: Rule, sample: BuiltinSample) -> Alert | None:
+    def _run_built_in(self, rule: Rule, sample: BuiltinSample) -> list[Finding]:
         sample.memory = self._memory.get(rule.kind, {})
         findings = rule.findings(sample)
         self._memory[rule.kind] = sample.memory
-        return self._advance(rule, findings, sample.step)
+        return findings
 
-    def _run_own(self, rule: Rule, record: StepRecord) -> Alert | None:
+    def _run_own(self, rule: Rule, record: StepRecord) -> list[Finding]:
         """A user's rule works on copies, so that a failure leaves the record and its last good memory as they were."""
         sample = UserSample(record, copy.deepcopy(self._memory.get(rule.kind, {})))
         findings = rule.findings(sample)
@@ -183,10 +191,13 @@ class AlertEngine:
             if (rule.kind, family) not in self._families_read and (reason := self._why_always_empty(family)):
                 self._problems.append((f"the rule {rule.kind} reads {family!r}, which {reason}", None))
             self._families_read.add((rule.kind, family))
-        alert = self._advance(rule, findings, record["step"])
-        if alert and sample.families_read:
-            at_layer = (name for name in sample.families_read if f"{name}/{alert['layer']}" in record["scalars"])
-            alert["evidence"] = next(at_layer, sample.families_read[0])
+        self._last_read[rule.kind] = sample.families_read
+        return findings
+
+    def _with_evidence(self, alert: Alert, record: StepRecord) -> Alert:
+        if families := self._last_read.get(alert["kind"]):
+            at_layer = (name for name in families if f"{name}/{alert['layer']}" in record["scalars"])
+            alert["evidence"] = next(at_layer, families[0])
         return alert
 
     def _why_always_empty(self, name: str) -> str | None:
@@ -199,24 +210,5 @@ class AlertEngine:
                 return f"this run does not measure. Set {flag.name}=True."
         return None
 
-    def _advance(self, rule: Rule, findings: list[Finding], step: int) -> Alert | None:
-        """Move a rule's episodes on by one sample. Gives the alert of those that fire now."""
-        before, thresholds = self._episodes.get(rule.kind, {}), self._config.thresholds
-        episodes = {
-            key: episode._replace(healthy=episode.healthy + 1)
-            for key, episode in before.items()
-            if episode.fired and episode.healthy + 1 < thresholds.recovery
-        }
-        worst: dict[str, Finding] = {}
-        for finding in sorted(findings, key=severity, reverse=True):
-            layer = (finding.layer or "") if rule.per_layer else ""
-            worst.setdefault(finding.cause if isinstance(finding, Diagnosis) else layer, finding)
-        new = []
-        for key, finding in worst.items():
-            episode = before.get(key, Episode(since=step))
-            due = episode.bad + 1 >= (thresholds.patience if rule.patient else 1)
-            if due and not episode.fired:
-                new.append((finding, episode.since))
-            episodes[key] = Episode(episode.since, episode.bad + 1, 0, episode.fired or due)
-        self._episodes[rule.kind] = episodes
-        return as_alert(rule, step, new) if new else None
+    def _verdict(self, rule: Rule, findings: list[Finding], step: int) -> Verdict:
+        return Verdict(rule, findings, step, self._episodes.get(rule.kind, {}), self._config.thresholds)

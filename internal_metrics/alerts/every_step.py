@@ -12,7 +12,8 @@ from pydantic import TypeAdapter
 from ..config.thresholds import Thresholds
 from ..record import Alert
 from ..steps import Step
-from .finding import Note
+from .causes import Causes, Span
+from .finding import Note, Ongoing
 from .message import as_alert
 from .rule import Rule
 from .sample import StepFacts, StepSample
@@ -39,7 +40,7 @@ class EveryStep:
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
     def run(
-        self, rules: Sequence[Rule], facts: StepFacts, thresholds: Thresholds, end: int | None
+        self, rules: Sequence[Rule], facts: StepFacts, thresholds: Thresholds, causes: Causes, end: int | None
     ) -> tuple[list[Alert], list[Alert]]:
         """The alerts and notes that `facts.steps` settle. `end` is the run's last step, if it is over."""
         alerts, notes = [], []
@@ -49,7 +50,9 @@ class EveryStep:
                 sample.memory = self.memory.get(rule.kind, {})
                 for finding in rule.findings(sample):
                     if not isinstance(finding, Note):
-                        alerts.append(as_alert(rule, number, [(finding, number)]))
+                        is_alert = not isinstance(finding, Ongoing)
+                        causes.add(Span(rule.kind, finding.layer, finding.since or number, number, is_alert))
+                        alerts += [as_alert(rule, number, [(finding, number)])] if is_alert else []
                     elif self._has_room_for_note(rule.kind, number):
                         notes.append(as_alert(rule, number, [(finding, number)]))
                 self.memory[rule.kind] = sample.memory
@@ -57,9 +60,9 @@ class EveryStep:
 
     def _samples(self, facts: StepFacts, thresholds: Thresholds, end: int | None) -> Iterator[StepSample]:
         for step in facts.steps:
-            yield StepSample(step, thresholds, self.tracker.observe(step, thresholds, facts.loss_scaled))
+            yield StepSample(step, thresholds, self.tracker.observe(step, thresholds, facts.loss_scaled), facts)
         if end is not None:
-            yield StepSample(Step(end), thresholds, self.tracker.finish())
+            yield StepSample(Step(end), thresholds, self.tracker.finish(), facts)
 
     def _has_room_for_note(self, kind: str, step: int) -> bool:
         paid_until = max(self.paid_until.get(kind, step), step) + _STEPS_PER_NOTE

@@ -59,7 +59,14 @@ class Finding:
 
 
 class Note(Finding):
-    """A finding of an every-step rule that is worth seeing in the report, but needs nobody."""
+    """A finding that is worth seeing in the report, but needs nobody."""
+
+
+class Ongoing(Finding):
+    """A fault is present, but gives no alert now: it is too early to be sure, or it has had its alert.
+
+    Alerts that it would explain wait until it has an alert with the same `layer` and `since`, or ends.
+    """
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +75,10 @@ class Diagnosis(Finding):
 
     cause: str
     advice: str
+
+
+class DiagnosisNote(Diagnosis, Note):
+    """A note with advice of its own."""
 
 
 def severity(finding: Finding) -> float:

@@ -27,6 +27,14 @@ class Rule:
     """Takes a `StepSample` for each step, sampled or not. It has no episodes: each finding is an alert or a note."""
     index_name: str = "index"
     """What a finding's `index` counts."""
+    flags: tuple[str, ...] = ("alerts",)
+    """It runs if any of these flags is on."""
+    explains: tuple[str, ...] = ()
+    """The kinds that are only its symptoms, and give nothing while it lasts. "*" stands for all built-in kinds."""
+    explains_in_layer: tuple[str, ...] = ()
+    """The same, but only for symptoms in, or around, the layer of one of its findings."""
+    explained_by: tuple[str, ...] = ()
+    """The kinds whose symptom it is, as if they had named it in `explains`."""
 
     @property
     def kind(self) -> str:
@@ -50,3 +58,8 @@ class Rule:
 def rule(**options: Any) -> Callable[[RuleFunction], Rule]:
     """Mark a function in `rules/` as a built-in rule. `options` are the fields of `Rule`."""
     return functools.partial(Rule, **options)
+
+
+def check(**options: Any) -> Callable[[RuleFunction], Rule]:
+    """As `rule`, for one that runs under the flag `checks`."""
+    return rule(flags=("checks",), **options)

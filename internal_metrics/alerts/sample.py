@@ -7,7 +7,7 @@ from typing import Any
 
 from ..config.thresholds import Thresholds
 from ..record import StepRecord
-from ..steps import Step
+from ..steps import Fact, Step
 from .spikes import Spike
 
 
@@ -96,6 +96,11 @@ class BuiltinSample(Sample):
         self.recent_norms = norms
         """The total gradient norm of the last steps that had one, sampled or not."""
 
+    def fact(self, kind: type[Fact]) -> Fact | None:
+        """What a check's metric added to the sampled step. Earlier steps' facts are in `facts.steps`."""
+        steps = self.facts.steps
+        return steps[-1].fact(kind) if steps and steps[-1].number == self.step else None
+
     def extreme(self, family: str, layer: str, *, lowest: bool = False) -> int | None:
         """The head or expert with the highest value in a layer's vector, or the lowest."""
         values = self.vectors.get(family, {}).get(layer, ())
@@ -111,6 +116,7 @@ class StepSample:
     thresholds: Thresholds
     verdicts: Sequence[Spike]
     """Those that this step settles. They may be about earlier steps."""
+    facts: StepFacts = field(default_factory=StepFacts)
     memory: dict[str, Any] = field(default_factory=dict)
 
     def spikes(self, signal: str) -> list[Spike]:

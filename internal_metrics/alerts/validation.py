@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
+from ..config.settings import nearest
 from .rule import RuleFunction
 from .rules import RULES
 
@@ -23,6 +24,14 @@ def check_rules(rules: Iterable[RuleFunction]) -> list[RuleFunction]:
         if by_name.setdefault(name, function) != function:
             raise ValueError(f"Two rules are named {name}. Rename one: alerts and saved state go by the name.")
     return list(by_name.values())
+
+
+def check_muted(muted: Iterable[str], own_kinds: Iterable[str]) -> None:
+    """Refuse a muted kind that is neither built in nor one of the user's rules."""
+    kinds = [*RULES, *own_kinds]
+    for kind in muted:
+        if kind not in kinds:
+            raise ValueError(f"mute names {kind!r}, which is no kind of alert or note. {nearest(kind.lower(), kinds)}")
 
 
 def _checked_name(function: Any) -> str:

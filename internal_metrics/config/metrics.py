@@ -69,6 +69,8 @@ class MetricsConfig(_Flags):
     """One device's peak TFLOPS, for MFU on hardware that is not in the built-in table."""
     thresholds: Thresholds = Thresholds()
     """When each alert fires."""
+    mute: tuple[str, ...] = ()
+    """Kinds of alert or note, built in or your own, that are neither reported nor acted on."""
     on_alert: Literal["warn", "save", "stop"] | Callable[[Alert], Any] = "warn"
     """What an alert does besides being logged: nothing, save a checkpoint, stop training, or call a function."""
 
@@ -81,6 +83,8 @@ class MetricsConfig(_Flags):
     def model_post_init(self, context: Any, /) -> None:
         # Not through the fields' setters: `model_fields_set` must keep telling given flags from the preset's.
         vars(self).update({flag: flag in PRESETS[self.preset] for flag in FLAGS if flag not in self.model_fields_set})
+        if not self.alerts and "checks" not in self.model_fields_set:
+            vars(self)["checks"] = False
 
     @classmethod
     def advice_for(cls, name: str) -> str:
@@ -134,6 +138,16 @@ class MetricsConfig(_Flags):
         if any("," in pattern for pattern in patterns):
             raise ValueError("Give several patterns as a list, such as ['model.layers.0', '*.mlp'].")
         return tuple(pattern.strip() for pattern in patterns)
+
+    @field_validator("mute", mode="before")
+    @classmethod
+    def _kinds(cls, value: Any) -> Any:
+        kinds = (value,) if isinstance(value, str) and value else () if value in (None, "") else value
+        if not isinstance(kinds, list | tuple | set | frozenset) or not all(
+            isinstance(kind, str) and "," not in kind for kind in kinds
+        ):
+            raise ValueError("Give a kind of alert or a list of them, such as ['slowdown', 'outlier_row'].")
+        return tuple(sorted({kind.strip() for kind in kinds}))
 
     @field_validator("thresholds", "tag_prefix", mode="before")
     @classmethod

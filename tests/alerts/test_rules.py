@@ -70,7 +70,7 @@ CASES = {
 
 
 def test_every_kind_has_a_case():
-    assert set(CASES) == {kind for kind, rule in RULES.items() if not rule.every_step}
+    assert set(CASES) == {kind for kind, rule in RULES.items() if not rule.every_step and "alerts" in rule.flags}
 
 
 @pytest.mark.parametrize("kind", CASES)

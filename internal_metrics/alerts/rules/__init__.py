@@ -1,4 +1,4 @@
-"""The built-in rules: every function marked with `@rule` in a file of this folder."""
+"""The built-in rules: every function marked with `@rule` or `@check` in a file of this folder."""
 
 import importlib
 import pkgutil

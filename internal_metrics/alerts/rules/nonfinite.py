@@ -21,7 +21,7 @@ _CHECK_LABELS = (
 )
 
 
-@rule(evidence="act_max", per_layer=False)
+@rule(evidence="act_max", per_layer=False, flags=("alerts", "nonfinite"))
 def nonfinite(sample: BuiltinSample) -> Iterator[Finding]:
     """Go back to a checkpoint before this step; check that step's batch, and try a lower learning rate,
     or bf16 in place of fp16.

@@ -1,8 +1,13 @@
-"""What is known of every step, sampled or not. Nothing here needs torch."""
+"""What is known of every step, sampled or not. Nothing here needs torch.
+
+The other files of this folder declare the facts that a check's metric hands to its rule.
+"""
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
+
+Fact = TypeVar("Fact")
 
 
 class Outlier(NamedTuple):
@@ -55,6 +60,16 @@ class Step:
     nonfinite: NonFinite | None = None
     is_single_process: bool = False
     """Whether its rows are known to come from a run with one rank, which is not worth naming."""
+    facts: dict[type, Any] = field(default_factory=dict)
+    """What the checks' metrics hand to their rules, by its class. It is neither saved nor written."""
+
+    def add_fact(self, fact: object) -> None:
+        """Hand the rules an object of a class of the check's own. It must be the same on all ranks."""
+        self.facts[type(fact)] = fact
+
+    def fact(self, kind: type[Fact]) -> Fact | None:
+        """The fact of this class, if the step has one."""
+        return self.facts.get(kind)
 
     def has_only_a_nan_loss(self) -> bool:
         """Whether the loss is not finite although the outputs and gradients are, which leaves the weights unharmed."""
