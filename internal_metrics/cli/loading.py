@@ -12,6 +12,7 @@ import torch
 import typer
 
 from ..extras import require
+from .lora import add_adapter, base_of_adapter
 
 _MODEL_NAME_HINT = (
     "Give a Hub name such as HuggingFaceTB/SmolLM2-135M-Instruct, or a folder written by save_pretrained()."
@@ -30,15 +31,36 @@ class Dtype(str, Enum):
     bfloat16 = "bfloat16"
 
 
-ModelName = Annotated[str, typer.Argument(help="A Hub name or a local folder.", show_default=False)]
+ModelName = Annotated[
+    str, typer.Argument(help="A Hub name or a local folder, of a model or a LoRA adapter.", show_default=False)
+]
 DtypeOption = Annotated[Dtype, typer.Option(help="The dtype of the weights.")]
 Device = Annotated[str, typer.Option(help="Where to run, such as cpu or cuda:0.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the whole result as JSON.")]
 
 
 def load_model(name_or_folder: str | Path, **from_pretrained_kwargs: Any) -> Any:
-    """The causal, seq2seq or masked language model saved under that name, in float32 unless `dtype` is given."""
+    """The causal, seq2seq or masked language model saved under that name, in float32 unless `dtype` is given.
+
+    A PEFT adapter is loaded on top of the base model that it names.
+    """
     transformers, name = _transformers(), _resolve_name(name_or_folder)
+    hub = {key: from_pretrained_kwargs[key] for key in ("revision", "token") if key in from_pretrained_kwargs}
+    base = base_of_adapter(transformers, name, **hub)
+    if base in (None, name):
+        return _load_whole(transformers, name, from_pretrained_kwargs)
+    options = {key: value for key, value in from_pretrained_kwargs.items() if key != "revision"}
+    try:
+        model = _load_whole(transformers, _resolve_name(str(base)), options)
+    except ValueError as error:
+        raise ValueError(
+            f"{name!r} is an adapter whose base model does not load. {error} "
+            "Put it in base_model_name_or_path, in the adapter_config.json."
+        ) from error
+    return add_adapter(model, name, **hub)
+
+
+def _load_whole(transformers: ModuleType, name: str, from_pretrained_kwargs: dict[str, Any]) -> Any:
     hub = {key: from_pretrained_kwargs[key] for key in ("revision", "token") if key in from_pretrained_kwargs}
     remote = from_pretrained_kwargs.get("trust_remote_code", False)
     try:
@@ -50,8 +72,20 @@ def load_model(name_or_folder: str | Path, **from_pretrained_kwargs: Any) -> Any
 
 
 def load_tokenizer(name: str | Path) -> Any:
-    """The tokenizer saved under that name. One without a padding token pads with its end-of-text token."""
+    """The tokenizer saved under that name, or else with an adapter's base model.
+
+    One without a padding token pads with its end-of-text token.
+    """
     transformers, name = _transformers(), _resolve_name(name)
+    try:
+        return _load_own_tokenizer(transformers, name)
+    except ValueError:
+        if (base := base_of_adapter(transformers, name)) is None:
+            raise
+        return _load_own_tokenizer(transformers, _resolve_name(base))
+
+
+def _load_own_tokenizer(transformers: ModuleType, name: str) -> Any:
     hint = "Give a Hub name, or save the tokenizer into the folder with tokenizer.save_pretrained()."
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
@@ -74,7 +108,7 @@ def load_on(name: str, dtype: Dtype, device: str) -> Any:
     return load_model(name, dtype=getattr(torch, dtype.value)).to(device)
 
 
-def load_tokens(name: str, model: Any, texts: list[str] | None) -> dict[str, torch.Tensor]:
+def load_tokens(name: str, model: Any, texts: list[str] | None, padding_side: str = "right") -> dict[str, torch.Tensor]:
     """Tokenize `texts`. Without texts, use a default prompt, or random tokens if there is no tokenizer."""
     try:
         tokenizer = load_tokenizer(name)
@@ -87,7 +121,7 @@ def load_tokens(name: str, model: Any, texts: list[str] | None) -> dict[str, tor
         return {"input_ids": input_ids, "attention_mask": torch.ones_like(input_ids)}
     if not all(texts or ()):
         raise ValueError("--prompt is empty. Give some text, or leave the option out.")
-    encoded = tokenizer(texts or [_DEFAULT_PROMPT], return_tensors="pt", padding=True, padding_side="right")
+    encoded = tokenizer(texts or [_DEFAULT_PROMPT], return_tensors="pt", padding=True, padding_side=padding_side)
     length, limit = encoded["input_ids"].shape[1], getattr(model.config, "max_position_embeddings", None)
     if limit and 0 < limit < length:
         raise ValueError(f"The prompt has {length} tokens, and the model takes {limit}. Shorten it.")

@@ -70,3 +70,36 @@ def test_prompts_of_different_lengths_on_gpt2(run):
     status, output, _ = run("compare", name, name, "--prompt", prompts[0], "--prompt", prompts[1], "--json")
     result = json.loads(output)
     assert (status, result["kl"], result["tokens"]) == (0, 0, sum(map(len, load_tokenizer(name)(prompts).input_ids)))
+
+
+def save_adapter(base, folder, added_tokens=0):
+    peft = pytest.importorskip("peft")
+    model = load_model(base)
+    if added_tokens:
+        model.resize_token_embeddings(zoo.VOCAB + added_tokens, mean_resizing=False)
+    config = peft.LoraConfig(target_modules=["v_proj"], layers_to_transform=[1], init_lora_weights=False)
+    model = peft.get_peft_model(model, config)
+    model.save_pretrained(folder, save_embedding_layers=bool(added_tokens))
+    return model.eval()
+
+
+@pytest.mark.parametrize("added_tokens", [0, 3])
+def test_a_lora_checkpoint_gives_the_trained_model(saved, tmp_path, monkeypatch, added_tokens):
+    monkeypatch.chdir(saved("llama").parent)
+    trained, ids = save_adapter("llama", "out/checkpoint-1", added_tokens), zoo.batch("llama")["input_ids"]
+    monkeypatch.chdir("out")  # the base model's path was relative
+    assert load_model("checkpoint-1")(ids).logits.equal(trained(ids).logits)
+
+
+def test_every_command_takes_a_lora_checkpoint(saved, run, tmp_path):
+    base, adapter, layer = saved("llama"), tmp_path / "adapter", "model.layers.1.self_attn.v_proj"
+    save_adapter(base, adapter)
+    for pair in ((base, adapter), (adapter, base)):
+        result = json.loads(run("compare", *pair, "--json")[1])
+        assert (result["worst_layer"], result["skipped"]) == (layer, {})
+    before, after = (json.loads(run("inspect", name, "--json")[1])["scalars"] for name in (base, adapter))
+    assert [before[f"act_rms/model.layers.{n}"] == after[f"act_rms/model.layers.{n}"] for n in (0, 1)] == [True, False]
+    assert (run("check-cache", adapter)[0], run("profile", adapter, "--max-new-tokens", 1)[0]) == (0, 0)
+    base.rename(tmp_path / "moved")
+    status, _, error = run("inspect", adapter)
+    assert (status, "base_model_name_or_path" in error) == (2, True)
