@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from .inputs import zero_padding
 from .result import MASK, NOT_READ, NOT_WRITTEN, POSITIONS, UNKNOWN
 from .traces import Trace, token_errors
 
@@ -26,7 +27,7 @@ def misrotated_key(trace: Trace, prefill: Trace, length: int, tolerance: float) 
     layers = zip(*(getattr(run.cache, "layers", ()) for run in (trace, prefill)), strict=False)
     for index, pair in enumerate(layers):
         tensors = [getattr(layer, name, None) for name in ("keys", "values") for layer in pair]
-        kv = [x[:, :, :length].transpose(1, 2).cpu() for x in tensors if isinstance(x, Tensor) and x.ndim == 4]
+        kv = [_by_token(x[:, :, :length], trace.real) for x in tensors if isinstance(x, Tensor) and x.ndim == 4]
         if len(kv) < 4 or len({x.shape[:2] for x in kv}) > 1 or not all(x.numel() for x in kv):
             continue
         keys, values = token_errors(kv[0], kv[1]), token_errors(kv[2], kv[3])
@@ -42,14 +43,46 @@ def shifted_position(trace: Trace, reference: Trace) -> tuple[int, str] | None:
     """The first token for which two runs passed different `position_ids` to the layers, and a message about it."""
     if len(trace.positions) != len(trace.starts) or 0 not in reference.positions:
         return None
-    given, correct = (
-        [value for ids in run.positions.values() for value in ids.reshape(-1, ids.shape[-1])[0].tolist()]
-        for run in (trace, reference)
-    )
-    for position, (got, expected) in enumerate(zip(given, correct[trace.starts[0] :], strict=False), trace.starts[0]):
-        if got != expected:
-            return position, f"Token {position} was given position {got}, and should have {expected}."
-    return None
+    rows = 1 if trace.real is None else len(trace.real)  # without padding, all rows have the same positions
+    wrong = []
+    for row in range(rows):
+        given, correct = (
+            [value for ids in run.positions.values() for value in _row(ids, row)] for run in (trace, reference)
+        )
+        pairs = enumerate(zip(given, correct[trace.starts[0] :], strict=False), trace.starts[0])
+        for position, (got, expected) in pairs:
+            if got != expected and (trace.real is None or trace.real[row, position : position + 1].any()):
+                token = f"Token {position}" if rows == 1 else f"Token {position} of row {row}"
+                wrong.append((position, f"{token} was given position {got}, and should have {expected}."))
+                break
+    return min(wrong, default=None)
+
+
+def _row(position_ids: Tensor, row: int) -> list[int]:
+    rows = position_ids.reshape(-1, position_ids.shape[-1])
+    return rows[row % len(rows)].tolist()  # one row may stand for all
+
+
+def _by_token(cached: Tensor, real: Tensor | None) -> Tensor:
+    """Keys or values as [batch, tokens, heads, features], with 0 at the padding."""
+    tokens = cached.transpose(1, 2).cpu()
+    if real is None:
+        return tokens
+    tokens = tokens[:, : real.shape[1]]
+    return zero_padding(tokens, real.shape[1] - tokens.shape[1], real)  # a sliding window keeps the last tokens
+
+
+def sees_padding(cached: LogitsFn, full: LogitsFn, tokens: Tensor, real: Tensor, position: int) -> bool:
+    """Whether the logits at `position` depend on the padding's token ids with a cache, and not without one."""
+    probe = torch.where(real.to(tokens.device), tokens, different_tokens(tokens))
+
+    def influence(run: LogitsFn) -> float:
+        before, after = run(tokens), run(probe)
+        if before is None or after is None:
+            return torch.nan
+        return float(token_errors(after, before, center=True)[position - tokens.shape[1]])
+
+    return influence(full) * 1e3 < influence(cached)
 
 
 def sees_future_tokens(full: LogitsFn, tokens: Tensor, position: int, tolerance: float) -> bool:
@@ -109,6 +142,7 @@ def cached_kv_matches(trace: Trace, prefill: Trace, index: int | None, tolerance
     if not isinstance(index, int) or index >= min(map(len, layers)):
         return False
     pairs = [[getattr(cache[index], name, None) for cache in layers] for name in ("keys", "values")]
+    pairs = [[_by_token(x, trace.real) if isinstance(x, Tensor) and x.ndim == 4 else x for x in pair] for pair in pairs]
     return all(
         isinstance(got, Tensor)
         and isinstance(expected, Tensor)

@@ -8,21 +8,22 @@ from torch import Tensor, nn
 
 from ...hooks.discovery.wrappers import unwrap
 from ..kv_cache import cached_length, can_reset
-from ..models import device_of, evaluating, is_within, require_module
+from ..models import encoder_name, evaluating, is_within, require_module
 from . import causes
+from .inputs import prompt_length, real_tokens, token_ids
 from .result import EXCEPTION, MASK, NOT_READ, NOT_WRITTEN, POSITIONS, STALE, UNKNOWN, CacheReport, CacheRun
 from .runtimes import ModelRuntime, Runtime, Step, StepRuntime, cache_factory, copy_factory
 from .traces import Trace, TraceRecorder, layer_errors, token_errors
 
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 0.02, torch.bfloat16: 0.15}
 """The default relative error allowed in a token's logits, by dtype."""
-_MIN_TOKENS = 4
 
 
 def check_cache(
     model: nn.Module | Step | None = None,
     input_ids: Any = None,
     *,
+    attention_mask: Any = None,
     cache: Any = None,
     step: Step | None = None,
     reset: Callable[[], Any] | None = None,
@@ -36,8 +37,11 @@ def check_cache(
 
     Args:
         model: A causal or encoder-decoder language model. A `step` function may be passed here instead.
-        input_ids: Token ids without padding, [batch, length] or [length], as a tensor or a list. At least 4 tokens are
+        input_ids: Token ids, [batch, length] or [length], as a tensor or a list. At least 4 tokens are
             needed, and 16 or more are recommended. An encoder-decoder gets them on both sides.
+        attention_mask: 1 for each real token of `input_ids` and 0 for padding, on either side. Each row's positions
+            then count its real tokens, as in `generate()`, and only those are compared. An encoder-decoder gets it for
+            its encoder. A `step` function gets those positions, and must apply the mask itself.
         cache: The cache to test, or a function that returns a new one. A cache object needs a `reset()` method. It is
             copied, never modified. By default the model creates its own.
         step: Your own decoding function, `step(tokens, positions) -> logits`, from [batch, n] to
@@ -52,7 +56,7 @@ def check_cache(
         reported there, not raised.
 
     Raises:
-        TypeError: `model`, `input_ids` or `cache` has the wrong type.
+        TypeError: `model`, `input_ids`, `attention_mask` or `cache` has the wrong type.
         ValueError: The arguments conflict or are out of range, or the model cannot decode with a cache.
 
     Example:
@@ -71,23 +75,10 @@ def check_cache(
         raise ValueError("`step` keeps its own cache. Leave out `cache`, and pass `reset` to empty it.")
     if chunk < 2 or (tolerance is not None and not tolerance > 0):
         raise ValueError(f"`chunk` must be at least 2 and `tolerance` positive; got {chunk} and {tolerance}.")
-    tokens = _token_ids(input_ids, module)
+    tokens = token_ids(input_ids, module)
+    real = real_tokens(attention_mask, tokens)
     with evaluating(*([] if module is None else [module])):
-        return _Check(module, tokens, cache, step, reset, tolerance).report(chunk)
-
-
-def _token_ids(input_ids: Any, model: nn.Module | None) -> Tensor:
-    try:
-        tokens = torch.atleast_2d(torch.as_tensor(input_ids))
-    except (TypeError, ValueError, RuntimeError, KeyError):
-        tokens = None
-    if tokens is None or tokens.ndim != 2 or tokens.is_floating_point():
-        raise TypeError(
-            '`input_ids` must be integers, [batch, length]: tokenizer(text, return_tensors="pt").input_ids.'
-        )
-    if tokens.shape[1] < _MIN_TOKENS:
-        raise ValueError(f"check_cache() needs at least {_MIN_TOKENS} tokens, and got {tokens.shape[1]}. Try 16.")
-    return tokens.long() if model is None else tokens.long().to(device_of(model))
+        return _Check(module, tokens, real, cache, step, reset, tolerance).report(chunk)
 
 
 class _Check:
@@ -97,17 +88,25 @@ class _Check:
         self,
         model: nn.Module | None,
         tokens: Tensor,
+        real: Tensor | None,
         cache: Any,
         step: Step | None,
         reset: Any,
         tolerance: float | None,
     ) -> None:
-        self.tokens, self.length, self.recorder = tokens, tokens.shape[1], TraceRecorder(model)
+        self.real = None if model is not None and encoder_name(model) is not None else real  # of the decoded tokens
+        self.tokens, self.length, self.recorder = tokens, tokens.shape[1], TraceRecorder(model, self.real)
         self.user_cache = None if callable(cache) else cache
         self.notes: list[str] = []
         self.reported_unwritten: list[str] = []
-        self.model_runtime = None if model is None else ModelRuntime(model, tokens, cache_factory(cache, self.length))
-        self.runtime: Runtime = StepRuntime(step, reset) if step is not None else self._require_cache_argument(model)
+        pad_id = getattr(getattr(None if model is None else unwrap(model), "config", None), "pad_token_id", None)
+        if real is None and isinstance(pad_id, int) and (tokens[:, :2] == pad_id).all(1).any():
+            self.notes.append("A row starts with padding, which was taken for text. Pass `attention_mask` to check it.")
+        new_cache = cache_factory(cache, self.length)
+        self.model_runtime = None if model is None else ModelRuntime(model, tokens, real, new_cache)
+        self.runtime: Runtime = (
+            StepRuntime(step, reset, self.real) if step is not None else self._require_cache_argument(model)
+        )
         self.reference = self.recorder.full(self._full, tokens)
         assert self.reference.logits is not None
         self.expected = self.reference.logits
@@ -119,7 +118,7 @@ class _Check:
         self.may_widen = tolerance is None and model is not None
 
     def report(self, chunk: int) -> CacheReport:
-        prompt = max(2, self.length // 3)
+        prompt = prompt_length(self.length, self.real)
         token_starts, chunk_starts = [0, *range(prompt, self.length)], [0, *range(prompt, self.length, chunk)]
         runs = {}
         self.prefill = self._run([0])
@@ -264,6 +263,8 @@ class _Check:
             return EXCEPTION, "", layer
         if shifted := causes.shifted_position(trace, self.reference):
             return POSITIONS, shifted[1], layer
+        if self.real is not None and causes.sees_padding(cached, self._full, self.tokens, self.real, position):
+            return MASK, f"Token {position} sees the padding of its row.", layer
         if misrotated:
             return POSITIONS, "Its cached key differs from that of a single prefill, while its value agrees.", layer
         cause, evidence = causes.cause_from_perturbation(

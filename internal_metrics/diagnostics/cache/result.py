@@ -19,8 +19,11 @@ UNKNOWN = "unknown"
 _FIXES = {
     NOT_WRITTEN: "Each attention layer must add its keys and values to the cache, and attend to what that returns.",
     NOT_READ: "Each layer must start from what the cache holds, also when it is given several tokens.",
-    POSITIONS: "The new tokens' positions must start at the number of tokens in the cache, and increase by one.",
-    MASK: "Of n new tokens after m cached ones, token i must see keys 0 to m + i. SDPA's is_causal=True shows 0 to i.",
+    POSITIONS: "A row's new positions must start at its number of cached tokens, less padding, and increase by one.",
+    MASK: (
+        "Of n new tokens after m cached ones, token i must see keys 0 to m + i, except padding. "
+        "SDPA's is_causal=True shows 0 to i."
+    ),
     STALE: "Reset the cache between sequences, and make the reset clear every tensor and counter.",
     EXCEPTION: "The same tokens run without the cache, so look at the code that handles it.",
     UNKNOWN: "If the cache is lossy on purpose, as a quantized one is, pass a larger `tolerance`.",

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ...hooks.discovery.wrappers import unwrap
 from ..kv_cache import CACHE_NAMES, cache_in, cache_tensors
 from ..models import encoder_name, first_tensor, forward_arguments
+from .inputs import positions_of, zero_padding
 
 Step = Callable[[Tensor, Tensor], Any]
 
@@ -33,7 +34,9 @@ class Runtime(Protocol):
 class ModelRuntime:
     """Calls a model as `generate()` does."""
 
-    def __init__(self, model: nn.Module, input_ids: Tensor, new_cache: Callable[[], Any] | None) -> None:
+    def __init__(
+        self, model: nn.Module, input_ids: Tensor, real: Tensor | None, new_cache: Callable[[], Any] | None
+    ) -> None:
         self.model, self.new_cache = model, new_cache
         self.cache: Any = None
         self.parameters = forward_arguments(model)
@@ -44,11 +47,17 @@ class ModelRuntime:
                 f"{type(unwrapped).__name__} cannot generate. Load the model with its language-modeling head."
             )
         self._is_transformers_model = hasattr(unwrapped, "can_generate")
-        self._encoded = None if encoder_name(model) is None else unwrapped.get_encoder()(input_ids=input_ids)
+        self._mask = None if real is None else real.to(input_ids)
+        if real is not None and "attention_mask" not in self.parameters:
+            raise ValueError(f"{type(unwrapped).__name__}.forward takes no attention_mask. Pass rows without padding.")
+        self._encoded, self._real = None, real
+        if encoder_name(model) is not None:
+            self._encoded, self._real = unwrapped.get_encoder()(input_ids=input_ids, attention_mask=self._mask), None
 
     def full(self, tokens: Tensor) -> Tensor:
         """The logits of one forward pass without a cache."""
-        return _logits(self.model(**self._arguments(tokens, 0, use_cache=False)), tokens, type(self.model).__name__)
+        output = self.model(**self._arguments(tokens, 0, use_cache=False))
+        return zero_padding(_logits(output, tokens, type(self.model).__name__), 0, self._real)
 
     def begin(self, reuse: bool) -> None:
         if reuse:
@@ -62,17 +71,18 @@ class ModelRuntime:
         returned = output[1] if isinstance(output, tuple) and len(output) > 1 else cache_in(output)
         self.cache = self.cache if returned is None else returned
         try:
-            return _logits(output, tokens, type(self.model).__name__)
+            return zero_padding(_logits(output, tokens, type(self.model).__name__), start, self._real)
         except BadInput as error:  # the shape was right without a cache, so report this as a cache bug
             raise RuntimeError(error) from None
 
     def _arguments(self, tokens: Tensor, start: int, use_cache: bool) -> dict[str, Any]:
-        positions = _positions(tokens, start)
         optional: dict[str, Any] = {"use_cache": use_cache}
         if use_cache:
-            optional["cache_position"] = positions[0]
+            optional["cache_position"] = positions_of(tokens, start, None)[0]
+        if self._mask is not None:
+            optional["attention_mask"] = self._mask if self._real is None else self._mask[:, : start + tokens.shape[1]]
         if self._encoded is None:
-            optional["position_ids"] = positions
+            optional["position_ids"] = positions_of(tokens, start, self._real)
             arguments = {"input_ids" if "input_ids" in self.parameters else next(iter(self.parameters)): tokens}
         else:
             arguments = {"encoder_outputs": self._encoded, "decoder_input_ids": tokens}
@@ -85,15 +95,16 @@ class StepRuntime:
 
     cache = None
 
-    def __init__(self, step: Step, reset: Callable[[], Any] | None) -> None:
-        self.step, self.reset = step, reset
+    def __init__(self, step: Step, reset: Callable[[], Any] | None, real: Tensor | None) -> None:
+        self.step, self.reset, self.real = step, reset, real
 
     def begin(self, reuse: bool) -> None:
         if self.reset:
             self.reset()
 
     def feed(self, tokens: Tensor, start: int) -> Tensor:
-        return _logits(self.step(tokens.clone(), _positions(tokens, start)), tokens, "step(tokens, positions)")
+        output = self.step(tokens.clone(), positions_of(tokens, start, self.real))
+        return zero_padding(_logits(output, tokens, "step(tokens, positions)"), start, self.real)
 
 
 def cache_factory(cache: Any, length: int) -> Callable[[], Any] | None:
@@ -121,10 +132,6 @@ def copy_factory(cache: Any, reset: bool) -> Callable[[], Any]:
         return duplicate
 
     return new_cache
-
-
-def _positions(tokens: Tensor, start: int) -> Tensor:
-    return torch.arange(start, start + tokens.shape[1], device=tokens.device).repeat(len(tokens), 1)
 
 
 def _logits(output: Any, tokens: Tensor, source: str) -> Tensor:

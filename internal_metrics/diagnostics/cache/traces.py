@@ -15,6 +15,7 @@ from ...hooks.discovery.layers import find_layers
 from ...hooks.discovery.wrappers import named_modules
 from ..kv_cache import cache_in, cache_tensors
 from ..models import encoder_name, first_tensor, is_within
+from .inputs import zero_padding
 from .runtimes import BadInput, ModelRuntime, Runtime
 
 _CROSS_ATTENTION = re.compile(r"cross_?att|encoder_attn|EncDecAttention", re.IGNORECASE)
@@ -28,6 +29,8 @@ class Trace:
     """What one run recorded. `starts` holds the first position of each call, and tensors are [batch, length, ...]."""
 
     starts: list[int]
+    real: Tensor | None
+    """Which tokens are not padding, if some are. Logits and outputs are 0 at the others."""
     logits: Tensor | None = None
     outputs: dict[str, dict[int, Tensor]] = field(default_factory=dict)
     """Layer -> the first position of a call -> its output, with the layers in the order in which they finish."""
@@ -54,7 +57,8 @@ class Trace:
 class TraceRecorder:
     """Runs sequences through a runtime. With no model there are no layers, and it records only logits."""
 
-    def __init__(self, model: nn.Module | None) -> None:
+    def __init__(self, model: nn.Module | None, real: Tensor | None) -> None:
+        self.real = real
         self.modules = dict(named_modules(model)) if model is not None else {}
         self.attentions: dict[str, nn.Module] = {}
         self.layers: dict[str, nn.Module] = {}
@@ -71,7 +75,7 @@ class TraceRecorder:
 
     def full(self, forward: Callable[[Tensor], Tensor], tokens: Tensor) -> Trace:
         """One forward pass without a cache. Exceptions propagate."""
-        trace = Trace([0])
+        trace = Trace([0], self.real)
         with self._recording(trace, check_writes=False):
             trace.logits = forward(tokens)
         return trace
@@ -80,7 +84,7 @@ class TraceRecorder:
         self, runtime: Runtime, tokens: Tensor, starts: list[int], *, reuse: bool = False, check_writes: bool = False
     ) -> Trace:
         """Feed `tokens` in chunks that begin at `starts`. An exception ends the run, and is stored in the trace."""
-        trace, logits = Trace([start for start in starts if start < tokens.shape[1]]), []
+        trace, logits = Trace([start for start in starts if start < tokens.shape[1]], self.real), []
         try:
             runtime.begin(reuse)
             with self._recording(trace, check_writes):
@@ -145,7 +149,8 @@ class TraceRecorder:
         def post_hook(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
             trace.open_layers.pop()
             if (tensor := first_tensor(output)) is not None:
-                trace.outputs.setdefault(name, {}).setdefault(trace.start, tensor.to("cpu", copy=True))
+                tensor = zero_padding(tensor.to("cpu", copy=True), trace.start, self.real)
+                trace.outputs.setdefault(name, {}).setdefault(trace.start, tensor)
             if before and not getattr(module, "is_kv_shared_layer", False):
                 trace.wrote.setdefault(name, []).append(before.pop() != _checksum(trace.cache))
 

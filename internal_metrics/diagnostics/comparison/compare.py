@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ...hooks.discovery.layers import find_layers
 from ...hooks.discovery.wrappers import named_modules, unadapted, unwrap
 from ..models import device_of, encoder_name, evaluating, first_tensor, forward_arguments, is_within, require_module
 from .result import Drift, LayerDrift
+from .routing import RouterReadings, RoutingReplay
 
 _OUTLIER_RATIO = 6.0
 _CROSS_KEYS = re.compile(r"(cross_?att\w+|encoder_attn|EncDecAttention)\.(\w+\.)?(k|v|key|value)(_proj)?$")
@@ -25,7 +26,7 @@ Visit = Callable[[str, int, Tensor], Tensor | None]
 def compare(original: nn.Module, candidate: nn.Module, inputs: Mapping[str, Any]) -> Drift:
     """Measure how far a quantized or otherwise changed model is from its original, layer by layer.
 
-    Layers are matched by name. The original runs once and the candidate up to three times, in eval mode and without
+    Layers are matched by name. The original runs once and the candidate up to four times, in eval mode and without
     gradients. The input and output of every compared layer stay in memory meanwhile, so use a small batch.
 
     Args:
@@ -35,7 +36,8 @@ def compare(original: nn.Module, candidate: nn.Module, inputs: Mapping[str, Any]
             `attention_mask`, and in an encoder-decoder's decoder by `decoder_attention_mask` or `labels`.
 
     Returns:
-        A `Drift` with the KL divergence, the top-1 agreement and each layer's signal-to-noise ratios.
+        A `Drift` with the KL divergence, the top-1 agreement, each layer's signal-to-noise ratios and each router's
+        top-k agreement.
 
     Raises:
         TypeError: A model is not an `nn.Module`, or `inputs` is not a mapping.
@@ -55,29 +57,43 @@ def compare(original: nn.Module, candidate: nn.Module, inputs: Mapping[str, Any]
     skipped = {name: "the candidate has no layer of that name" for name in blocks | matrices if name not in present}
     names = (blocks | matrices) - set(skipped)
     layer_inputs, layer_outputs = _Reference(real), _Reference(real)
+    routing = RoutingReplay(find_layers(original).routers)
+    routers = [name for name in routing.routers if name in present]
+    chosen, chosen_total, chosen_own = (RouterReadings(real.rows) for _ in range(3))
     with evaluating(original, candidate):
-        expected = _run(original, inputs, names, layer_inputs.save, layer_outputs.save)
-        logits = _run(candidate, inputs, names, layer_inputs.measure("total"), layer_outputs.measure("total"))
+        saving = routing.hooked(dict(named_modules(original)), replay=False), chosen.reading(original)
+        expected = _run(original, inputs, {*names, *routers}, layer_inputs.save, layer_outputs.save, *saving)
+        measures = layer_inputs.measure("total"), layer_outputs.measure("total")
+        logits = _run(candidate, inputs, {*names, *routers}, *measures, chosen_total.reading(candidate))
         scores = _scores(expected, logits, real)
         # Separate passes for blocks and their inner layers: restoring an inner output would hide the block's error.
         for level in (names & blocks - matrices, names & matrices):
             if level:
-                _run(candidate, inputs, level, layer_inputs.restore, layer_outputs.measure("own", restore=True))
+                visits = layer_inputs.restore, layer_outputs.measure("own", restore=True)
+                _run(candidate, inputs, level, *visits, routing.hooked(present, replay=True))
+        if routers:
+            _run(candidate, inputs, routers, layer_inputs.restore, lambda *_: None, chosen_own.reading(candidate))
     layers = {}
-    for name in layer_outputs.tensors:
-        own = layer_outputs.snr(name, "own")
+    agreement, own_agreement = {}, {}
+    for name in dict.fromkeys([*layer_outputs.tensors, *routers]):
+        total, own = layer_outputs.snr(name, "total"), layer_outputs.snr(name, "own")
+        first, second, alone = (readings.choices(name) for readings in (chosen, chosen_total, chosen_own))
+        if first and second and alone and first.logits.shape == second.logits.shape == alone.logits.shape:
+            agreement[name], own_agreement[name] = first.agreement(second), first.agreement(alone)
+            total, own = first.snr(second), first.snr(alone)
+        elif name in routers:
+            reason = chosen.unreadable.get(name) or chosen_total.unreadable.get(name)
+            skipped[f"{name} (top-k agreement)"] = reason or "it did not run, or got different tokens or experts"
         if own is None:
-            skipped[name] = "in the candidate it did not run, or its output has a different shape"
+            if name in names:
+                skipped[name] = "in the candidate it did not run, or its output has a different shape"
             continue
         # The total is NaN if the layer got a different number of tokens than in the original, as an expert may.
-        total, inherited = (
-            math.nan if snr is None else snr
-            for snr in (layer_outputs.snr(name, "total"), layer_inputs.snr(name, "total"))
-        )
+        total, inherited = (math.nan if snr is None else snr for snr in (total, layer_inputs.snr(name, "total")))
         layers[name] = LayerDrift(
             total, own, inherited if name in layer_inputs.tensors else math.inf, layer_inputs.outliers(name)
         )
-    return Drift(*scores, layers, dict(sorted(skipped.items())))
+    return Drift(*scores, layers, dict(sorted(skipped.items())), agreement, own_agreement)
 
 
 class _RealTokens:
@@ -148,17 +164,26 @@ class _Reference:
 
 
 def _layers_to_compare(model: nn.Module) -> tuple[set[str], set[str]]:
-    """The names of the blocks, and of the innermost layers that hold a weight matrix."""
+    """The names of the blocks, and of the innermost layers with a weight matrix. An adapter is part of its layer."""
     with_matrix = {
         name
         for name, module in named_modules(model)
         if any(parameter.ndim > 1 for parameter in unadapted(module).parameters(recurse=False))
     }
+    adapted = [name for name, module in named_modules(model) if unadapted(module) is not module]
+    with_matrix -= {name for name in with_matrix if any(name.startswith(f"{layer}.") for layer in adapted)}
     inner = {name for name in with_matrix if not any(other.startswith(f"{name}.") for other in with_matrix)}
     return set(find_layers(model).blocks) - {"model"}, inner - {""}
 
 
-def _run(model: nn.Module, inputs: Mapping[str, Any], names: Iterable[str], before: Visit, after: Visit) -> Tensor:
+def _run(
+    model: nn.Module,
+    inputs: Mapping[str, Any],
+    names: Iterable[str],
+    before: Visit,
+    after: Visit,
+    *more_hooks: AbstractContextManager[None],
+) -> Tensor:
     """The logits, with each named layer's main input and output passed through `before` and `after`."""
     modules, device = dict(named_modules(model)), device_of(model)
     calls: Counter[str] = Counter()
@@ -185,6 +210,8 @@ def _run(model: nn.Module, inputs: Mapping[str, Any], names: Iterable[str], befo
     with ExitStack() as stack:
         for name in names:
             hook(name, stack)
+        for hooks in more_hooks:
+            stack.enter_context(hooks)
         output = model(**arguments)
     loss_first = isinstance(output, tuple) and "labels" in inputs and len(output) > 1
     logits = first_tensor(output[1:] if loss_first else getattr(output, "logits", output))

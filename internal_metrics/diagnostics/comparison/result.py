@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from rich.table import Table
@@ -19,7 +19,8 @@ class LayerDrift:
     Attributes:
         snr: The SNR of its output in the candidate's forward pass, from its own and inherited errors together. NaN if
             it got a different number of tokens than in the original, as an expert may.
-        own_snr: The SNR of its output when it is given the original's input.
+        own_snr: The SNR of its output when it is given the original's input, and the original's choice of experts.
+            For a router, the output is its logits, or its experts' weights if the logits are exact.
         inherited_snr: The SNR of its input in the candidate's forward pass.
         outlier_channels: The input channels whose largest magnitude in the original is over 6 times the median
             channel's, largest first.
@@ -45,6 +46,9 @@ class Drift(Result):
         tokens: The number of tokens compared.
         layers: Each block and each layer with a weight matrix, by name, in the order in which they finish.
         skipped: The original's layers that could not be compared, each with the reason.
+        topk_agreement: For each router by name, the fraction of the original's choices of experts that the candidate
+            makes too, in its own forward pass.
+        own_topk_agreement: The same fraction when the router is given the original's input.
 
     Example:
         >>> drift = compare(original, quantized, inputs)
@@ -58,6 +62,11 @@ class Drift(Result):
     tokens: int
     layers: dict[str, LayerDrift]
     skipped: dict[str, str]
+    topk_agreement: dict[str, float] = field(default_factory=dict)
+    own_topk_agreement: dict[str, float] = field(default_factory=dict)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"topk_agreement": {}, "own_topk_agreement": {}, **state})  # 0.1.0 pickled neither
 
     @property
     def worst_layer(self) -> str | None:
@@ -87,6 +96,10 @@ class Drift(Result):
             yield table(columns, ([name, *_cells(self.layers[name])] for name in ranked[:_ROWS]), text_columns=(0, 4))
         else:
             yield f"None of the {len(self.layers)} compared layers has an error of its own."
+        if own := self.own_topk_agreement:
+            routers = sorted(own, key=lambda name: (own[name], self.topk_agreement[name]))[:_ROWS]
+            rows = ([name, f"{own[name]:.1%}", f"{self.topk_agreement[name]:.1%}"] for name in routers)
+            yield table(("Worst routers (top-k agreement)", "Own", "Total"), rows, text_columns=(0,))
         if self.skipped:
             name, reason = next(iter(self.skipped.items()))
             yield f"Layers skipped: {len(self.skipped)}, such as {name}: {reason}"
