@@ -1,0 +1,31 @@
+"""What is kept of a module's call, to count its FLOPs when the step is over."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from .batch import Batch
+from .compat.patching import never_compiled_alone
+
+
+@dataclass(eq=False, slots=True)
+class ModuleCall:
+    """One forward call. Recomputation adds none."""
+
+    module: nn.Module
+    batch: Batch
+    source: Sequence[int]
+    """The shape of its first floating-point input; empty if it has none."""
+    result: Sequence[int]
+    """Likewise for its output."""
+    source_requires_grad: bool = False
+    reached: bool = False
+    """Whether backward has come to its output. Inside a compiled graph, whether that requires a gradient."""
+    compiled: bool = False
+
+    @never_compiled_alone
+    def reach(self, _: Any) -> None:
+        """An autograd hook."""
+        self.reached = True
