@@ -70,6 +70,8 @@ class Channel:
         """Whether a training forward has run in this step."""
         self.saw_capture = False
         """Whether one has ever been captured in a CUDA graph."""
+        self.overhear: Callable[[Any, Any, Batch | None, bool], None] | None = None
+        """Gets (site, message, batch, training) for every message of a step, also those that are then dropped."""
         self._numbers = itertools.count(1)
 
     def handle_for(self, batch: Batch) -> Tensor:
@@ -83,6 +85,10 @@ class Channel:
         handle.number = number  # type: ignore[attr-defined]  # spares eager hooks a read of the tensor
         return handle
 
+    def batch_of(self, handle: Tensor) -> Batch | None:
+        """The batch that a handle stands for."""
+        return None if handle is _NO_BATCH else self.batches.get(getattr(handle, "number", None) or int(handle))
+
     def reset(self) -> None:
         """The step is over."""
         self.in_step = self.sampled = self.saw_forward = False
@@ -93,11 +99,15 @@ class Channel:
 
     def deliver(self, site: Receiver, message: Any, handle: Tensor, *, compiled: bool = False) -> Tensor | None:
         """Give a site its message with the batch that it is about. A forward inside backward is a recomputation."""
-        if not self.in_step or in_backward() or in_functorch() or is_capturing():
+        if not self.in_step or (in_backward() and self.overhear is None) or in_functorch() or is_capturing():
             return None
         training = self.root.training and (compiled or torch.is_grad_enabled())
         with unobserved():
-            batch = None if handle is _NO_BATCH else self.batches.get(getattr(handle, "number", None) or int(handle))
+            batch = self.batch_of(handle)
+            if self.overhear is not None:
+                self.overhear(site, message, batch, training)
+                if in_backward():
+                    return None
             if not isinstance(message, BatchInputs):
                 if site.kind == "head" and (training if batch is None else batch.is_training):
                     batch = self.thread.latest_batch or batch  # it takes the decoder's tokens, wherever it is called

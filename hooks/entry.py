@@ -44,7 +44,7 @@ class EntrySite(Site):
         super().__init__(channel, "")  # without the batch, no layer can be measured
         self.parameters = parameter_names(module)
         self.media = bool(OTHER_MODALITY.search(name))
-        self.probe_output = probe_output
+        self.probe_output, self.is_whole_model = probe_output, not name
 
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The forward pre-hook."""

@@ -1,10 +1,12 @@
 """What the hooks tell their observer. Tensors are this rank's, and belong to the model: never change or keep one."""
 
+from collections.abc import Callable, Collection
 from typing import NamedTuple, Protocol
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from .batch import Batch
+from .module_call import ModuleCall
 from .types import AttnOutput, AttnShape, RouterOutput
 
 
@@ -29,6 +31,22 @@ class AttentionEvent(NamedTuple):
     batch: Batch
     result: AttnOutput
     shape: AttnShape
+
+
+class FrozenAttentionEvent(NamedTuple):
+    """One attention call in a part of the model that runs without gradients. It has no statistics."""
+
+    layer: str
+    batch: Batch
+    shape: AttnShape
+
+
+class CallsEvent(NamedTuple):
+    """A sampled step begins."""
+
+    layer: str
+    follow: Callable[[Collection[nn.Module], Collection[nn.Module]], list[ModuleCall]]
+    """Takes modules, and those of them that compiled graphs need not report. Gives a list that their calls join."""
 
 
 class RouterEvent(NamedTuple):
@@ -125,6 +143,8 @@ Event = (
     | BatchEvent
     | LabelsEvent
     | AttentionEvent
+    | FrozenAttentionEvent
+    | CallsEvent
     | RouterEvent
     | ExpertsEvent
     | BlockEvent

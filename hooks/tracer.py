@@ -12,6 +12,7 @@ from .attention.backends.functions import python_kernels_visible
 from .attention.site import AttentionSite
 from .batch import UNKNOWN_MASK
 from .blocks import BlockSite
+from .calls import CallRecorder
 from .channel import Channel
 from .compat.dispatch import remove_mode, unobserved
 from .compat.dynamo import CompileSettings
@@ -37,6 +38,7 @@ class Interests:
     experts: Callable[[str], bool]
     blocks: bool
     probes: bool
+    calls: bool = False
 
 
 class Tracer:
@@ -51,7 +53,8 @@ class Tracer:
         self._hooked: list[tuple[nn.Module, int]] = []
         self._settings = CompileSettings() if adjust_dynamo else contextlib.ExitStack()
         # Hooks of one role share a key, so that separately compiled blocks share a graph.
-        entry, attention, owner, router, block = itertools.islice(_KEYS, 5)
+        entry, attention, owner, router, block, calls = itertools.islice(_KEYS, 6)
+        self._calls = CallRecorder(channel, calls) if interests.calls else None
         for name, module in layers.attentions.items():
             if (wanted := interests.attention(name)) is not None:
                 self._hook(module, attention, AttentionSite(channel, name, module, wanted))
@@ -77,6 +80,9 @@ class Tracer:
             run_hook_last(module, key)
         if sampled:
             self._step_patches.enter_context(python_kernels_visible())
+        if sampled and self._calls is not None:
+            self._step_patches.callback(self._calls.end_step)
+            self._calls.begin_step()
         if dry_run := pipeline_dry_run():
             self._step_patches.enter_context(intercept(dry_run, self._paused))
         self.channel.in_step, self.channel.sampled = True, sampled
