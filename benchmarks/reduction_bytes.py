@@ -5,6 +5,7 @@ from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
 
 from internal_metrics import MetricsConfig
 from internal_metrics.adapters.training import Training
+from internal_metrics.distributed.exchange import Exchange
 from internal_metrics.distributed.reduction import Layout
 from internal_metrics.distributed.topology import Topology
 from internal_metrics.hooks.discovery.layers import find_layers
@@ -15,7 +16,7 @@ if __name__ == "__main__":
         model = DeepseekV3ForCausalLM(DeepseekV3Config(first_k_dense_replace=0))
     for preset in ("light", "standard", "full"):
         config, training = MetricsConfig(preset=preset), Training(model, None, None)
-        collector = Collector(find_layers(model), config, Topology(), training)
+        collector = Collector(find_layers(model), config, Topology(), training, Exchange(), print)
         layout, window = Layout(collector.sizes), sum(column.size for column in collector.context.window.columns)
         sums, maxima, window = layout.sums_end, layout.maxima_end - layout.sums_end, config.interval * window
         size = 8 * (sums + maxima + window)

@@ -2,11 +2,10 @@
 
 import atexit
 import contextlib
-import functools
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,22 +14,16 @@ from torch import Tensor, nn
 from .adapters.training import Training
 from .alerts import RuleFunction, check_rules
 from .config import MetricsConfig, resolve_config
-from .distributed.reduction import Reduced
-from .hooks.cuda_graphs import before_each_capture, is_capturing
-from .hooks.discovery.layers import find_layers
-from .hooks.events import LossEvent
-from .hooks.tracer import Tracer
+from .hooks.cuda_graphs import is_capturing
 from .metrics.custom import Metric, check_metrics
 from .record import Alert, Sink, StepRecord
-from .runtime.collector import Collector
-from .runtime.logged import Logbook, as_number, check_name, checked_number
-from .runtime.recorder import Recorder
-from .runtime.replays import ReplayCheck
-from .runtime.side_files import SideFiles
-from .runtime.startup import check_layers, start_line
-from .sinks.group import SinkGroup, check_sinks
+from .runtime.logged import check_name, checked_number
+from .runtime.run import Run
+from .runtime.startup import check_model, start_line
+from .sinks.group import check_sinks
 
 STATE_FORMAT = 1
+_NO_SAMPLE = "no step has been sampled yet"
 ConfigSource = MetricsConfig | str | os.PathLike[str] | Mapping[str, Any] | None
 
 
@@ -41,7 +34,8 @@ class Monitor:
     it and take its steps on every rank; only rank 0 writes to the sinks.
 
     Args:
-        model: The model, bare or wrapped. Build the monitor after PEFT, sharding and any other change to its modules.
+        model: The model, bare or wrapped, or a list of this rank's parts of it, as pipelines hand them over. Build
+            the monitor after wrapping and sharding. Modules that are replaced or added later are followed.
         config: A `MetricsConfig`, a mapping of its fields, or the path of a YAML, TOML or JSON file.
         optimizer: The optimizer or a list of them. They tell Adam's epsilon, and which gradients are already unscaled.
         scaler: The `GradScaler`, if there is one. Without it, gradients are reported with the loss scale in them.
@@ -71,7 +65,7 @@ class Monitor:
 
     def __init__(
         self,
-        model: nn.Module,
+        model: nn.Module | Sequence[nn.Module],
         config: ConfigSource = None,
         *,
         optimizer: Any = None,
@@ -83,35 +77,18 @@ class Monitor:
         is_last_backward: Callable[[], bool] | None = None,
         **fields: Any,
     ) -> None:
-        if not isinstance(model, nn.Module):
-            raise TypeError(f"Monitor takes the model, a torch.nn.Module, first; got {type(model).__name__}.")
+        model = check_model(model)
         if is_last_backward is not None and not callable(is_last_backward):
             raise TypeError("is_last_backward takes a function without arguments, such as lambda: micro_batch == 7.")
         self.config = config = resolve_config(config, fields)
         self.should_stop = self.should_save = self.stopped_on_nonfinite = False
         sinks, metrics, rules = check_sinks(sinks), check_metrics(metrics), check_rules(rules)
         training = Training(model, optimizer, scaler, is_last_backward)
-        topology, layers = training.topology(mesh), find_layers(model)
-        check_layers(layers, config, topology)
-        self._side_files = SideFiles(sinks, topology.rank, config.save_rows)
-        self._collector = Collector(
-            layers, config, topology, training, metrics, self._side_files.recent_rows, [rule.__name__ for rule in rules]
-        )
-        catalog, is_main_rank = self._collector.catalog, topology.rank == 0
-        group = SinkGroup(sinks if is_main_rank else [], strict=config.strict, catalog=catalog)
-        self._recorder = Recorder(config, group, is_main_rank, catalog, rules, self._side_files.save_rows)
-        self._logbook = Logbook(catalog.trainer_names)
-        self._advised: set[str] = set()
-        self._tracer = Tracer(layers, self._collector.interests(), self._collector, self._advise, config.adjust_dynamo)
-        self._replays = ReplayCheck(self._tracer.channel, self._collector)
-        self._step, self._closed, self._saw_nonfinite = 0, False, False
-        self._sample_next, self._raised, self._clock_restarted = True, False, False
-        self._root, self._module_count = layers.root, len(list(layers.root.modules()))
-        self._patches = contextlib.ExitStack()
-        self._patches.enter_context(before_each_capture(self._recorder.collect))
+        self._run = run = Run(model, config, training, training.topology(mesh), sinks, metrics, rules)
+        self._closed = self._in_step = self._saw_nonfinite = False
         atexit.register(self.close)
-        if is_main_rank:
-            print(start_line(layers, self.config, group), file=sys.stderr)
+        if run.is_main_rank and not run.disabled:
+            print(start_line(run.collector.context.layers, config, run.recorder.sinks), file=sys.stderr)
 
     def __enter__(self) -> "Monitor":
         return self
@@ -121,7 +98,9 @@ class Monitor:
 
     @contextlib.contextmanager
     def step(self, *, last: bool = False) -> Iterator[None]:
-        """One optimizer step, with any number of micro-batches. A step that raises is not counted.
+        """One optimizer step, with any number of micro-batches.
+
+        A step that raises is not counted, unless there are other ranks and this one's optimizer still runs.
 
         Args:
             last: Whether this is the run's last step, which is then sampled whatever the interval.
@@ -143,42 +122,27 @@ class Monitor:
         if self._closed:
             raise RuntimeError("This Monitor is closed. Build a new one, or take steps inside its `with` block.")
         if is_capturing():
-            self._advise("a step inside a CUDA graph's capture is ignored. Put monitor.step() around graph.replay()")
+            self._run.advise(
+                "a step inside a CUDA graph's capture is ignored. Put monitor.step() around graph.replay()"
+            )
             return
-        if self._tracer.channel.in_step:
+        if self._in_step:
             warnings.warn("internal-metrics: begin_step() without end_step(); that step is dropped.", stacklevel=2)
             self._abandon_step()
-        step = self._step + 1
-        sampled = last or self._sample_next or step % self.config.interval == 0
-        self.should_save = self._raised = False
-        if self._tracer.channel.saw_evaluation and not self._clock_restarted:
-            self._collector.context.clock.skip_wait()
-        if sampled and self._module_count != len(list(self._root.modules())):
-            self._advise(
-                "the model's modules have changed, so values may be wrong. Build the monitor after PEFT and wrappers"
-            )
-        self._collector.begin_step(step, sampled)
-        self._tracer.begin_step(sampled)
+        self.should_save = False
+        self._run.begin_step(last)
+        self._in_step = True
 
     def end_step(self) -> None:
         """The second half of `step()`: call it after the optimizer's step."""
         if is_capturing():
             return
-        if not self._tracer.channel.in_step:
+        if not self._in_step:
             raise RuntimeError("end_step() needs a begin_step() before it.")
-        try:
-            self._tracer.flush_probes()
-            self._tracer.count_batches()
-            self._replays.check_step()
-        finally:
-            self._tracer.end_step()
-        self._step, self._sample_next, self._clock_restarted = self._step + 1, False, False
-        reduced = self._collector.end_step(self._logbook.take(self._collector.reducer.device))
-        if reduced is not None:
-            self._recorder.submit(functools.partial(self._publish, self._step, reduced))
-            if self.config.on_alert != "warn":  # the one case in which training waits for the device
-                self._recorder.collect()
-                self._act()
+        self._in_step = False
+        self._run.end_step()
+        if self._run.count.sampled and self.config.on_alert != "warn":  # the one case in which training waits
+            self._act(self._run.take_alerts() or [])
 
     @torch.compiler.disable
     def log(self, name: str, value: Tensor | float) -> None:
@@ -198,16 +162,12 @@ class Monitor:
         check_name(name)
         if is_capturing():
             return
-        if not self._tracer.channel.in_step:
+        if not self._in_step:
             raise RuntimeError(
                 f"log({name!r}, ...) belongs inside a step. Call it within `with monitor.step():`, or in a trainer's "
                 "code that evaluation runs too, under `if model.training:`."
             )
-        number = checked_number(name, value)
-        if name == "loss":
-            self._collector.observe(LossEvent("", number, "log"))
-        else:
-            self._logbook.add(name, number)
+        self._run.log(name, checked_number(name, value))
 
     def log_from_trainer(self, values: Mapping[str, Any]) -> None:
         """For a trainer's callback: add the trainer's own numbers to this step, or after it to the step that ended.
@@ -217,54 +177,35 @@ class Monitor:
                 and not to the trackers, which have them. Names that the history already has are passed over, and so
                 is whatever is not one number.
         """
-        in_step, window = self._tracer.channel.in_step, self._collector.context.window
-        if in_step and (loss := as_number(values.get("loss"))) is not None:
-            self._collector.observe(LossEvent("", loss, "trainer"))
-        numbers = self._logbook.from_trainer(values)
-        if numbers and not self._closed and not window.log(numbers, None if in_step else self._step):
-            self._recorder.submit(functools.partial(self._recorder.amend, self._step, numbers))
+        self._run.log_from_trainer(values)
 
     def restart_clock(self) -> None:
         """Leave the time since the last step out of the throughput. Call it after evaluating or saving."""
-        if not self._tracer.channel.in_step:
-            self._collector.context.clock.restart()
-            self._clock_restarted = True
+        self._run.restart_clock()
 
     def read_gradients(self) -> None:
         """Take this step's gradients now. Needed only where a loop scales or reduces them itself after backward."""
         if not is_capturing():
-            self._collector.gradients_final()
+            self._run.read_gradients()
 
     def latest(self) -> StepRecord | None:
         """The last sampled step's record, or None before the first. Waits for pending work."""
-        self._recorder.collect()
-        if not self._closed:
-            self._recorder.sinks.flush(timeout=5)
-            self._recorder.sinks.raise_pending()
-        return self._recorder.latest
+        self._run.finish_pending(flush=not self._closed)
+        return self._run.recorder.latest
 
     def coverage(self) -> dict[str, str | None]:
         """For each tag that the flags ask of this model: None if the last sampled step has it, else the reason."""
-        self._recorder.collect()
-        record = self._recorder.latest
-        reasons = {self.config.tag_prefix + tag: reason for tag, reason in self._collector.reasons().items()}
-        if record is None:
-            return dict.fromkeys(reasons, "no step has been sampled yet")
+        self._run.finish_pending(flush=False)
+        record, disabled = self._run.recorder.latest, self._run.disabled
+        reasons = {self.config.tag_prefix + tag: reason for tag, reason in self._run.collector.reasons().items()}
+        if record is None or disabled:
+            return dict.fromkeys(reasons, f"the monitor has stopped: {disabled}" if disabled else _NO_SAMPLE)
         return reasons | dict.fromkeys([*record["scalars"], *record["vectors"]])
 
     def state_dict(self) -> dict[str, Any]:
         """What a resumed run needs, as plain JSON values. Call it on all ranks: it may make collectives."""
-        self._recorder.collect()
-        if not self._closed and (reduced := self._collector.reduce_window(over_ranks=True)):
-            self._recorder.hold(self._collector.read_steps(reduced.read()[1]))  # so that a resume loses no history
-        self._collector.context.clock.skip_wait()
-        return {
-            "format": STATE_FORMAT,
-            "step": self._step,
-            **self._collector.state_dict(),
-            "alerts": self._recorder.alerts.state_dict(),
-            "sinks": self._recorder.sinks.state_dict(),
-        }
+        state = self._run.state_dict() or {}
+        return {"format": STATE_FORMAT, "step": self._run.count.done, **state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on after a checkpoint.
@@ -279,16 +220,8 @@ class Monitor:
                 f"This checkpoint's metrics state has format {state['format']}, and this version of "
                 f"internal-metrics reads up to {STATE_FORMAT}. Upgrade internal-metrics."
             )
-        self._recorder.collect()
-        self._step, self._sample_next, self._raised = state["step"], True, False
         self.should_stop = self.should_save = self.stopped_on_nonfinite = self._saw_nonfinite = False
-        self._recorder.forget()
-        self._collector.load_state_dict(state)
-        if "alerts" in state:
-            self._recorder.alerts.load_state_dict(state["alerts"])
-        else:
-            self._recorder.alerts.reset()
-        self._recorder.sinks.resume(self._step, state.get("sinks"))
+        self._run.load_state_dict(state)
 
     def close(self, *, error: bool = False) -> None:
         """Detach from the model, write what is pending, and close the sinks. It makes no collective.
@@ -298,63 +231,19 @@ class Monitor:
         """
         if self._closed:
             return
-        self._closed = True
+        self._closed, self._in_step = True, False
         atexit.unregister(self.close)
-        try:
-            if self._tracer.channel.in_step:
-                self._abandon_step()
-            self._recorder.collect()
-            alerts = self._finish(error or self._raised)
-        finally:
-            self._collector.close()
-            self._tracer.close()
-            self._patches.close()
-            self._recorder.close()
+        alerts = self._run.close(error) or []
         for alert in alerts if callable(self.config.on_alert) else ():
             self.config.on_alert(alert)  # type: ignore[operator]
 
-    def _publish(self, step: int, reduced: Reduced) -> None:
-        self._recorder.publish(*self._collector.assemble(step, reduced, self._recorder.unrecorded))
-
-    def _finish(self, error: bool) -> list[Alert]:
-        """Judge and write the steps since the last sample, from what this rank knows."""
-        collector, topology = self._collector, self._collector.context.topology
-        try:
-            completed = len(collector.context.window)
-            if self._raised:
-                collector.keep_unfinished_step()
-            reduced = collector.reduce_window(over_ranks=False)
-            steps = collector.read_steps(reduced.read()[1]) if reduced else []
-            facts = collector.step_facts([step.as_seen_by_one_of(topology.stage_ranks) for step in steps])
-            alerts, last = self._recorder.finish(
-                self._step, facts, completed=completed, alone=topology.world > 1, error=error
-            )
-        except Exception as failure:  # after a CUDA error, say, which must not hide the run's own exception
-            if self.config.strict and not error:
-                raise
-            self._advise(f"the last steps were lost ({type(failure).__name__}: {failure})")
-            return []
-        if topology.rank and steps:
-            self._side_files.save_window(last)
-        return alerts
-
-    def _advise(self, message: str, topic: str | None = None) -> None:
-        if (topic or message) not in self._advised:
-            self._advised.add(topic or message)
-            warnings.warn(f"internal-metrics: {message}.", stacklevel=3)
-
     def _abandon_step(self) -> None:
-        try:
-            self._tracer.flush_probes()  # if the run ends here, they may show why
-        finally:
-            self._tracer.end_step()
-            self._collector.release()
-            self._logbook.take(self._collector.reducer.device)
-            self._raised = True
+        if self._in_step:
+            self._in_step = False
+            self._run.abandon_step()
 
-    def _act(self) -> None:
-        record, action = self._recorder.latest, self.config.on_alert
-        alerts: list[Alert] = record["alerts"] if record and record["step"] == self._step else []
+    def _act(self, alerts: list[Alert]) -> None:
+        action = self.config.on_alert
         self._saw_nonfinite |= any(alert["kind"] == "nonfinite" for alert in alerts)
         self.should_save = bool(alerts) and action == "save" and not self._saw_nonfinite
         self.should_stop |= bool(alerts) and action == "stop"

@@ -79,6 +79,6 @@ def _after_callbacks(clip: Callable[..., Any]) -> Callable[..., Any]:
     return call_back_and_clip
 
 
-def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype) -> Sequence[Tensor]:
+def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """The 2-norm of each tensor, in a few kernel launches."""
-    return torch._foreach_norm(list(tensors), 2, dtype=dtype)
+    return list(torch._foreach_norm(list(tensors), 2, dtype=dtype))

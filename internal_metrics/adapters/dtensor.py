@@ -3,6 +3,9 @@
 import math
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from ..distributed.shards import Gradient, Shard, shape_of
 from ..distributed.topology import Topology
 from .base import Adapter
@@ -18,12 +21,10 @@ class DTensors(Adapter):
 class _DTensorShard(Shard):
     may_have_partial_gradient = True
 
-    def is_current(self, parameter: Any) -> bool:
-        return (
-            parameter is self.parameter
-            and parameter.requires_grad == self.trainable
-            and self.has_values(parameter.to_local())
-        )
+    @property
+    def values(self) -> Tensor:
+        with torch.no_grad():
+            return self.source.to_local()
 
     def gradient(self) -> Gradient | None:
         grad = self.parameter.grad
@@ -37,8 +38,8 @@ class _DTensorShard(Shard):
 
 def dtensor_shard(parameter: Any, topology: Topology) -> Shard:
     """This rank's part of a DTensor."""
-    values, copies = parameter.detach().to_local(), topology.stage_ranks / _pieces(parameter)
-    return _DTensorShard(values, shape_of(parameter), parameter.requires_grad, copies, _corner(parameter), parameter)
+    shape, copies = shape_of(parameter), topology.stage_ranks / _pieces(parameter)
+    return _DTensorShard(parameter, shape, parameter.requires_grad, copies, _corner(parameter), parameter)
 
 
 def _pieces(tensor: Any) -> int:

@@ -1,10 +1,10 @@
 """FSDP1 (`FullyShardedDataParallel`) and FSDP2 (`fully_shard`)."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..distributed.shards import Gradient, Place, Shard
 from ..distributed.topology import Topology
@@ -22,21 +22,19 @@ class Fsdp1(Adapter):
     def shards(self, topology: Topology) -> Mapping[Place, Shard | None]:
         found: dict[Place, Shard | None] = dict.fromkeys(fsdp.fsdp1_flat_parameters(self.model))
         for piece in fsdp.fsdp1_pieces(self.model):
-            values, copies = piece.values().detach(), topology.stage_ranks / piece.ranks
-            shard = _FlatShard(values, tuple(piece.shape), piece.trainable(), copies, piece.start, piece=piece)
+            copies = topology.stage_ranks / piece.ranks
+            shard = _FlatShard(piece, tuple(piece.shape), piece.trainable(), copies, piece.start)
             found |= dict.fromkeys(piece.places, shard)
         return found
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class _FlatShard(Shard):
-    piece: fsdp.FlatPiece
-
-    def is_current(self, parameter: Any) -> bool:
-        return self.piece.trainable() == self.trainable and self.has_values(self.piece.values())
+    @property
+    def values(self) -> Tensor:
+        return self.source.values()
 
     def gradient(self) -> Gradient | None:
-        grad = self.piece.gradient()
+        grad = self.source.gradient()
         return None if grad is None else Gradient(grad, self.copies)
 
 

@@ -3,19 +3,40 @@
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from ..distributed.shards import Shard, Shards, whole_shard
 from ..distributed.topology import Topology, find_topology
-from ..hooks.compat.autograd import after_backward, before_clipping
+from ..hooks.compat.autograd import after_backward, before_clipping, in_backward
+from ..hooks.compat.patching import never_compiled_alone
 from ..hooks.cuda_graphs import is_capturing
+from ..hooks.faults import reraise_if_users
 from .base import Adapter, GradientReader, LossScales, Setup, with_wrapped
 from .optimizers import StepWatch
 
 Answer = TypeVar("Answer")
+
+
+class GradientListener(Protocol):
+    """Who is told where a step's gradients stand."""
+
+    def gradients_final(self) -> None:
+        """They may be final. If another backward pass follows, so does another call."""
+
+    def put_off_gradients(self) -> bool:
+        """A backward pass has ended. True to hear no more until just before clipping or the optimizer's step."""
+
+    def optimizer_steps_in_backward(self, optimizer: Any) -> None:
+        """Its gradients will be gone when the backward pass ends."""
+
+    def optimizer_has_stepped(self, optimizer: Any) -> None:
+        """Later backward passes of this step do not change what it applied."""
+
+    def lose_gradients(self, error: Exception) -> None:
+        """Our code has failed inside autograd, a clipping function or an optimizer."""
 
 
 class Training:
@@ -42,11 +63,14 @@ class Training:
         self._rate_is_final = False
         self.replayed_graph = False
         """Whether the user's code has replayed a CUDA graph in this step."""
-        self._model, self._is_last_backward = model, is_last_backward or (lambda: True)
-        self._engine_finishes = any(adapter.finishes_gradients for adapter in self._adapters)
+        self.on_update_outside: Callable[[], None] | None = None
+        """Called when an optimizer has stepped between two steps."""
+        self.engine_finishes = any(adapter.finishes_gradients for adapter in self._adapters)
+        """Whether an engine says when the gradients are final."""
+        self._model, self._is_last_backward = model, is_last_backward
         self._steps: StepWatch | None = None
         self._undo, self._undo_clipping = contextlib.ExitStack(), contextlib.ExitStack()
-        self._on_final: Callable[[], None] | None = None
+        self._listener: GradientListener | None = None
         self._queued = self._parameters_hooked = self._unread = self._in_step = False
 
     def topology(self, mesh: Any = None) -> Topology:
@@ -83,38 +107,51 @@ class Training:
 
     def begin_step(self) -> None:
         """Begin to note `replayed_graph` and `optimizer_stepped`, which hold until `release()`."""
-        self._steps = self._steps or StepWatch(self.optimizers, self._before_optimizer)
-        self._steps.stepped, self._in_step = False, True
+        self._steps = self._steps or StepWatch(
+            self._model, self.optimizers, self._before_optimizer, self._after_optimizer, self._fail
+        )
+        self._steps.begin_step()
+        self._in_step = True
         self.learning_rate, self._rate_is_final = self._read_rate(), False
-        self._enter(adapter.watch_replays(self._on_replay) for adapter in self._adapters)
+        self._enter(adapter.watch_replays(self._guarded(self._on_replay)) for adapter in self._adapters)
 
     @property
     def optimizer_stepped(self) -> bool:
-        """Whether one of `optimizers` has stepped in this step, with some gradient."""
-        return self._in_step and self._steps is not None and self._steps.stepped
+        """Whether an optimizer has updated the model in this step, with some gradient."""
+        return self._in_step and self.has_updated
 
-    def watch_gradients(self, on_final: Callable[[], None]) -> None:
-        """Until `release()`, call `on_final` whenever the gradients may be final.
+    @property
+    def has_updated(self) -> bool:
+        """The same, since the step began or since `forget_update()`, whether or not it is still open."""
+        return self._steps is not None and self._steps.stepped
+
+    def forget_update(self) -> None:
+        """From here on, `has_updated` tells of the time between two steps."""
+        if self._steps is not None:
+            self._steps.stepped = False
+
+    def watch_gradients(self, listener: GradientListener) -> None:
+        """Until `release()`, tell a listener whenever the gradients may be final.
 
         No trainer has an event between the end of backward and clipping, so the call comes from a callback that
         autograd runs as a backward pass ends. If none is seen, it comes just before clipping or the optimizer's step.
         """
-        self._on_final = on_final
-        self._enter(adapter.watch_gradients(self._gradients_final) for adapter in self._adapters)
+        self._listener = listener
+        self._enter(adapter.watch_gradients(self._guarded(self._gradients_final)) for adapter in self._adapters)
         self._expect_gradients()
 
-    def model_returned(self, outputs: list[Tensor]) -> None:
+    def model_returned(self, outputs: list[Tensor], parameters: Iterable[Tensor]) -> None:
         """Learn of the backward pass through the model's outputs, or failing those, through its parameters."""
-        if self._engine_finishes or self._on_final is None:
+        if self.engine_finishes or self._listener is None:
             return
-        watched = [tensor for tensor in outputs if tensor.grad_fn is not None]
+        watched, hook = [tensor for tensor in outputs if tensor.grad_fn is not None], self._guarded(self._on_backward)
         for tensor in watched:
-            tensor.register_hook(self._on_backward)
+            tensor.register_hook(hook)
         if not watched and not self._parameters_hooked:
             self._parameters_hooked = True
-            for parameter in self._model.parameters():
+            for parameter in parameters:
                 if parameter.requires_grad:
-                    self._undo.callback(parameter.register_post_accumulate_grad_hook(self._on_backward).remove)
+                    self._undo.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
 
     def gradients_were_read(self) -> None:
         """There is no need to read them again before clipping or the optimizer's step."""
@@ -123,10 +160,10 @@ class Training:
 
     def release(self) -> None:
         """The step is over or abandoned."""
+        self._listener = None
+        self._queued = self._parameters_hooked = self._in_step = self.replayed_graph = False
         self._undo.close()
         self.gradients_were_read()
-        self._on_final = None
-        self._queued = self._parameters_hooked = self._in_step = self.replayed_graph = False
 
     def close(self) -> None:
         """Leave nothing on the optimizers."""
@@ -158,12 +195,29 @@ class Training:
         for context in filter(None, contexts):
             self._undo.enter_context(context)
 
+    def _guarded(self, method: Callable[..., None]) -> Callable[..., None]:
+        """A method as we hand it to autograd, torch or an engine: nothing that it raises reaches them."""
+
+        @never_compiled_alone
+        def call(*args: Any) -> None:
+            try:
+                method(*args)
+            except Exception as error:
+                self._fail(error)
+
+        return call
+
+    def _fail(self, error: Exception) -> None:
+        reraise_if_users(error)
+        if self._listener is not None:
+            self._listener.lose_gradients(error)
+
     def _expect_gradients(self) -> None:
         """The clipping functions are wrapped only until the gradients are read, so most runs never call the wrapper."""
-        if self._on_final is not None and not self._unread and not self._engine_finishes:
+        if self._listener is not None and not self._unread and not self.engine_finishes:
             self._undo_clipping.close()
             self._unread = True
-            self._undo_clipping.enter_context(before_clipping(self._last_chance))
+            self._undo_clipping.enter_context(before_clipping(self._guarded(self._last_chance)))
 
     def _on_replay(self) -> None:
         self.replayed_graph = True
@@ -171,32 +225,51 @@ class Training:
             self._expect_gradients()
 
     def _on_backward(self, _: Tensor) -> None:
-        if self._on_final is not None and not self._queued and not is_capturing() and self._is_last_backward():
+        if self._listener is None or self._queued or is_capturing():
+            return
+        if self._is_last_backward is None or self._is_last_backward():
             self._queued = True
-            after_backward(self._gradients_final)
+            after_backward(self._guarded(self._backward_ended))
+
+    def _backward_ended(self) -> None:
+        self._queued = False
+        if self._listener is not None and self._is_last_backward is None and self._listener.put_off_gradients():
+            self._expect_gradients()
+        else:
+            self._gradients_final()
 
     def _read_rate(self) -> Tensor | float | None:
         groups = (group for item in self.optimizers for group in getattr(item, "param_groups", ()))
         rate = next(groups, {}).get("lr")  # type: ignore[call-overload,unused-ignore]
         return rate.detach().clone() if isinstance(rate, Tensor) else None if rate is None else float(rate)
 
-    def _before_optimizer(self) -> None:
+    def _before_optimizer(self, optimizer: Any) -> None:
+        is_eager = not torch.compiler.is_compiling() and not is_capturing()
         # A loop may set the rate inside the step. Traced code must not read it, or each value would get a graph.
-        if not torch.compiler.is_compiling() and self._in_step and not self._rate_is_final and not is_capturing():
+        if is_eager and self._in_step and not self._rate_is_final:
             self.learning_rate, self._rate_is_final = self._read_rate(), True
-        self._last_chance()
+        if not (is_eager and in_backward()):
+            self._last_chance()
+        elif self._listener is not None:
+            self._listener.optimizer_steps_in_backward(optimizer)
+
+    def _after_optimizer(self, optimizer: Any) -> None:
+        if self._listener is not None:
+            self._listener.optimizer_has_stepped(optimizer)
+        elif not self._in_step and self.on_update_outside is not None:
+            self.on_update_outside()
 
     def _last_chance(self) -> None:
         if torch.compiler.is_compiling():  # reading them would break the user's graph, and later they are clipped
             self._unread = False
-        elif self._unread:
+        elif self._unread and not in_backward():
             self._gradients_final()
 
     def _gradients_final(self) -> None:
         self._queued = False
-        if self._on_final is not None and not is_capturing():
+        if self._listener is not None and not is_capturing():
             self.gradients_were_read()
-            self._on_final()
+            self._listener.gradients_final()
 
 
 def _first(answers: Iterable[Answer | None]) -> Answer | None:

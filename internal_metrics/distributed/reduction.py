@@ -1,20 +1,20 @@
-"""Pack a step's statistics into one buffer, reduce it over all ranks, and copy it to the host once.
+"""Pack a step's statistics into one buffer, copy it to the host once, and there reduce it over all ranks.
 
 The statistics are laid out as [sums | maxima | each statistic's length | local values]. That is fixed at set-up, so
 every rank issues the same two collectives, whatever ran on it. The window's sums go before them, its maxima after the
 lengths, and its logged numbers last.
 """
 
+import functools
 import itertools
 import math
 import sys
-import zlib
 from collections.abc import Mapping
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from .exchange import SET_UP, TOTAL, Exchange, Label, Mismatch, OutOfStep, digest
 from .statistics import Key, Merge, Stats, upload
 from .topology import Topology
 from .window import Packed, Row
@@ -34,6 +34,11 @@ class Layout:
         self.maxima_end = lengths_start + len(self.lengths)
         self.end = self._place(Merge.LOCAL, self.maxima_end)
 
+    @functools.cached_property
+    def digest(self) -> int:
+        """The same on ranks that have the same layout."""
+        return digest(self.sizes)
+
     def _place(self, merge: Merge, start: int) -> int:
         for key, size in self.sizes.items():
             if key.merge is merge:
@@ -44,10 +49,13 @@ class Layout:
 class Reduced:
     """A step's statistics on their way to the host."""
 
-    def __init__(self, layout: Layout, buffer: Tensor, window: Packed) -> None:
-        self._layout, self._unpack = layout, window.unpack
+    def __init__(self, layout: Layout, buffer: Tensor, window: Packed, exchange: Exchange, label: Label | None) -> None:
+        self._layout, self._unpack, self._exchange, self._label = layout, window.unpack, exchange, label
+        self.is_late = False
+        """After `read()`: whether some rank's step raised, so that it cannot act on this record."""
         sizes = len(window.sums), layout.maxima_end, len(window.maxima), layout.end - layout.maxima_end
         self._ends = [0, *itertools.accumulate(sizes), len(buffer)]
+        self._maxima_start = len(window.sums) + layout.sums_end
         self._arrived, self._has_no_values = None, buffer.is_meta
         if buffer.is_cuda:
             self._host = torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu", pin_memory=True)
@@ -57,9 +65,13 @@ class Reduced:
             self._host = torch.zeros_like(buffer, device="cpu") if buffer.is_meta else buffer.cpu()
 
     def read(self) -> tuple[dict[Key, list[float]], list[Row]]:
-        """Wait for the device, and give every statistic that some rank had, and the window's steps."""
+        """Wait for the device and the other ranks. Gives every statistic that some rank had, and the window's steps."""
         if self._arrived is not None:
             self._arrived.synchronize()
+        if self._label is not None:
+            sums, maxima = self._host[: self._maxima_start], self._host[self._maxima_start : self._ends[3]]
+            label = self._label._replace(layout=digest((self._layout.digest, self._ends[:4])))
+            self.is_late = self._exchange.reduce(label, sums, maxima)
         whole, layout = self._host.tolist(), self._layout
         step_sums, shared, step_maxima, own, logged = (whole[a:b] for a, b in itertools.pairwise(self._ends))
         values = shared + own
@@ -72,52 +84,47 @@ class Reduced:
 
 
 class Reducer:
-    """Reduces statistics over all ranks. Building it is a collective."""
+    """Reduces statistics over all ranks. Under pipeline parallelism, building it is a collective."""
 
-    def __init__(self, topology: Topology, device: torch.device, sizes: Mapping[Key, int]) -> None:
+    def __init__(self, topology: Topology, exchange: Exchange, sizes: Mapping[Key, int]) -> None:
         self.layout = Layout(dict(topology.from_all_stages(list(sizes.items())))) if topology.world > 1 else None
-        self.work_on(device)
+        self._exchange = exchange
 
-    def work_on(self, device: torch.device) -> None:
-        """Keep statistics on this device, or on the accelerator if the backend cannot reduce them there."""
-        accelerator = torch.accelerator.current_accelerator() if self.layout and device.type == "cpu" else None
-        self.device = device if accelerator is None or "gloo" in dist.get_backend() else torch.device(accelerator.type)
-
-    def check_agreement(self, settings: object) -> None:
-        """Refuse ranks whose layouts or settings differ, since their collectives would not match."""
-        if self.layout is not None:
-            digest = zlib.crc32(repr((self.layout.sizes, settings)).encode())
-            extremes = upload([digest, -digest], self.device)
-            dist.all_reduce(extremes, dist.ReduceOp.MAX)
-            if extremes.sum() != 0:
-                raise ValueError(
-                    "The ranks differ in their layers or their metrics settings. Give every rank the same settings, "
-                    "metrics and rules; "
-                    "for pipeline parallelism, pass mesh= with a dimension named 'pp'."
-                )
+    def check_agreement(self, settings: object, window_maxima: int) -> None:
+        """Refuse ranks whose layouts or settings differ, and agree on the size of each exchange's first collective."""
+        if self.layout is None:
+            return
+        nothing = torch.zeros(0, dtype=torch.float64, device="cpu")
+        try:
+            self._exchange.reduce(Label(SET_UP, layout=digest((self.layout.digest, settings))), nothing, nothing)
+        except Mismatch:
+            raise ValueError(
+                "The ranks differ in their layers or their metrics settings. Give every rank the same settings, "
+                "metrics and rules; for pipeline parallelism, pass mesh= with a dimension named 'pp'."
+            ) from None
+        self._exchange.room = self.layout.maxima_end - self.layout.sums_end + window_maxima
 
     def fits(self, key: Key, size: int) -> bool:
         """Whether the layout has room for a statistic."""
         return self.layout is None or size <= self.layout.sizes.get(key, 0)
 
-    def reduce(self, stats: Stats | None, window: Packed, *, over_ranks: bool = True) -> Reduced:
-        """Two collectives and one copy, none of which the host waits for on an accelerator."""
+    def reduce(self, stats: Stats | None, window: Packed, label: Label | None) -> Reduced:
+        """Start the one copy to the host, without waiting for it. With no `label`, the values stay this rank's."""
         sizes = stats.sizes() if stats else {}
         layout = (stats and self.layout) or Layout(sizes)
         packed = self._pack(layout, stats, sizes) if stats else window.sums[:0]
         shared, own = packed[: layout.maxima_end], packed[layout.maxima_end :]
         buffer = torch.cat([window.sums, shared, window.maxima, own, window.logged])
-        if self.layout is not None and over_ranks:
-            dist.all_reduce(buffer[: len(window.sums) + layout.sums_end], dist.ReduceOp.SUM)
-            maxima = buffer[len(window.sums) + layout.sums_end : len(window.sums) + len(shared) + len(window.maxima)]
-            dist.all_reduce(maxima, dist.ReduceOp.MAX)
-        return Reduced(layout, buffer, window)
+        return Reduced(layout, buffer, window, self._exchange, None if self.layout is None else label)
 
     def total(self, value: Tensor | float) -> float:
-        """One number summed over all ranks, read at once."""
-        tensor = torch.as_tensor(value, dtype=torch.float64).to(self.device, copy=True)
-        if self.layout is not None:
-            dist.all_reduce(tensor)
+        """One number summed over all ranks, read at once. NaN if they cannot be reached."""
+        tensor = torch.as_tensor(value, dtype=torch.float64).to("cpu", copy=True).reshape(1)
+        try:
+            if self.layout is not None:
+                self._exchange.reduce(Label(TOTAL, layout=1), tensor, tensor[:0])
+        except OutOfStep:
+            return math.nan
         return tensor.item()
 
     def _pack(self, layout: Layout, stats: Stats, sizes: dict[Key, int]) -> Tensor:
@@ -127,12 +134,12 @@ class Reducer:
             known[layout.lengths[key]] = size
         for key, number in stats.numbers.items():
             known[layout.starts[key]] = number
-        buffer = upload(known, self.device)
+        buffer = upload(known, stats.device)
         for largest in (False, True):
             keys = [key for key in stats.tensors if (key.merge is Merge.MAX) == largest]
             if keys:
                 places = [place for key in keys for place in range(layout.starts[key], layout.starts[key] + sizes[key])]
-                index = upload(places, self.device, torch.int64)
+                index = upload(places, stats.device, torch.int64)
                 values = torch.cat([buffer[:0], *(stats.tensors[key] for key in keys)])  # the first makes it float64
                 held = buffer[index]
                 buffer[index] = torch.maximum(held, values) if largest else held + values

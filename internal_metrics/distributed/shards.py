@@ -23,7 +23,8 @@ class Gradient(NamedTuple):
 class Shard:
     """The elements of one parameter that this rank holds. Adapters extend it for parameters that are not plain."""
 
-    values: Tensor
+    source: Any
+    """What `values` are read from, by default the parameter itself. A view would keep old storage alive."""
     shape: tuple[int, ...]
     """Of the whole parameter."""
     trainable: bool
@@ -36,6 +37,11 @@ class Shard:
     may_have_partial_gradient: ClassVar[bool] = False
 
     @property
+    def values(self) -> Tensor:
+        """The elements as they are now, for use without gradients. Do not keep them between steps."""
+        return self.source
+
+    @property
     def whole(self) -> bool:
         """Whether this rank holds all of the parameter, in its own shape."""
         return self.values.shape == self.shape
@@ -44,15 +50,8 @@ class Shard:
     def packed(self) -> bool:
         """Whether the elements are quantized codes, rather than the weights themselves."""
         values = self.values
-        return not values.is_floating_point() or values.element_size() == 1 or hasattr(self.parameter, "quant_state")
-
-    def has_values(self, tensor: Tensor) -> bool:
-        """Whether `values` is known to begin where a tensor does. A subclass may have no memory of its own."""
-        return type(tensor) in (Tensor, nn.Parameter) and tensor.data_ptr() == self.values.data_ptr()
-
-    def is_current(self, parameter: Any) -> bool:
-        """Whether this is known to describe what its module holds now."""
-        return parameter is self.parameter and parameter.requires_grad == self.trainable and self.has_values(parameter)
+        is_number = values.is_floating_point() or values.is_complex()
+        return not is_number or values.element_size() == 1 or hasattr(self.parameter, "quant_state")
 
     def gradient(self) -> Gradient | None:
         """Its gradient where it lies, if there is one."""
@@ -73,4 +72,4 @@ def shape_of(parameter: Any) -> tuple[int, ...]:
 def whole_shard(parameter: Any, copies: int) -> Shard:
     """A parameter that no engine has cut."""
     shape = shape_of(parameter)
-    return Shard(parameter.detach(), shape, parameter.requires_grad, copies, (0,) * len(shape), parameter)
+    return Shard(parameter, shape, parameter.requires_grad, copies, (0,) * len(shape), parameter)

@@ -64,14 +64,20 @@ class Window:
             self._starts[column.name], self._width = self._width, self._width + column.size
         self._maxima_end = sum(column.size for column in columns if column.merge is Merge.MAX)
         self._detail_start = sum(column.size for column in columns if not column.detail)
-        self.work_on(device)
+        self.clear()
+        self.move_to(device)
 
-    def work_on(self, device: torch.device) -> None:
-        """Start afresh on a device."""
+    def move_to(self, device: torch.device) -> None:
+        """Keep the steps on another device."""
         self.device = device
         empty = upload([-math.inf] * self._maxima_end + [0.0] * (self._width - self._maxima_end), device)
         self._empty = [empty[:0], *empty.split([column.size for column in self.columns])] if self.columns else [empty]
-        self.clear()
+        self._recent = [row.to(device) for row in self._recent]
+        self._older = deque(rows.to(device) for rows in self._older)
+
+    def maxima_in(self, steps: int) -> int:
+        """How many of the numbers of so many steps are maxima."""
+        return self._maxima_end * steps
 
     def clear(self) -> None:
         """Forget all steps."""

@@ -16,6 +16,7 @@ from ..distributed.window import Column, Value, Window
 from ..hooks.batch import Batch
 from ..hooks.discovery.layers import Layers
 from ..hooks.types import Wanted
+from ..model.gradients import StepGradients
 from ..model.parameters import Parameters
 from ..steps import Step
 from .clock import Clock
@@ -62,8 +63,14 @@ class Context:
     guard: Callable[..., None]
     """`guard(metric, layer, function, *args)` calls the function, and disables that layer's metric if it fails."""
     window: Window
+    gradients: StepGradients
+    """Each parameter's gradient norm in this step. It is read for metrics that set `reads_gradients`."""
+    advise: Callable[[str, str], None]
+    """`advise(text, topic)` warns the user, once for each topic."""
     clock: Clock = field(default_factory=Clock)
     step: int = 0
+    """The step that is running, or that ran last."""
+    steps_done: int = 0
     sampled: bool = False
 
     def token_share(self, batch: Batch, tokens: int) -> float:
@@ -92,6 +99,8 @@ class BaseMetric:
     """Whether it gets the events of layers that `include` and `exclude` leave out."""
     fails_as_a_whole: ClassVar[bool] = False
     """Whether an error on one layer disables it on all, so that `summary/` never quietly loses its worst layer."""
+    reads_gradients: ClassVar[bool] = False
+    """Whether it uses `context.gradients`. One that has a `gradients_final` of its own may, too."""
     needs_softmax: ClassVar[bool] = True
     """Whether an attention layer without a softmax is a gap in its results."""
     wanted = Wanted()
@@ -139,6 +148,10 @@ class BaseMetric:
         """The reason that `coverage()` gives for a missing tag when nothing went wrong."""
         return "it did not run on a real token in a training forward of this step"
 
+    def suits_the_model(self) -> bool:
+        """False if it is no surprise that this model gives it nothing."""
+        return True
+
     def begin_step(self) -> None:
         """Before the step's first forward pass."""
 
@@ -167,6 +180,10 @@ class BaseMetric:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from the monitor's state, which may hold nothing but "step"."""
+
+    def take_over(self, old: Any) -> None:
+        """The model's modules have changed, and this replaces `old`. No other rank need be doing the same."""
+        self.load_state_dict({"step": self.context.steps_done, **old.state_dict(lambda _: math.nan)})
 
 
 def ratio(numerator: float, denominator: float) -> float:

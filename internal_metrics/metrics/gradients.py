@@ -1,34 +1,41 @@
 """`gradients`: the step's gradient, unscaled and before clipping."""
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..distributed.shards import Gradient, Place, Shard, Shards
+from ..distributed.statistics import Merge, upload
 from ..distributed.window import Column
-from ..model.norms import WeightedSums, as_statistic, sums_of_squares
+from ..model.norms import WeightedSums
 from ..model.parameters import Member
 from ..steps import Step
 from .base import BaseMetric, Context, Slot, Totals, Values
 
 _TOTAL = "total"
 _PARTIAL = "partial "
-_Positions = dict[Place, tuple[int, float]]
-"""Where each parameter's sum of squares stands among the step's, and how many ranks have the same."""
+_REPLICATED = "(replicated)"
+_UNREDUCED = (
+    "the ranks' gradients of the same parameters differed as backward ended. If the loop reduces them itself, call "
+    "monitor.read_gradients() after that; if it does so inside optimizer.step(), or never, set gradients=False"
+)
+_CHANGED = "the loop changed them after backward, before they were read. From now on they are read earlier"
 
 
 class _Plan(NamedTuple):
-    """How the parameters add up to layers. It serves until the shards, or those with a gradient, change."""
+    """How the parameters add up to layers. It serves until they change, or the ranks that hold their gradients."""
 
-    shards: Shards
-    positions: _Positions
+    members: list[Member]
+    copies: list[float]
+    positions: dict[str, list[int]]
     sums: WeightedSums[str]
     by_block: WeightedSums[str]
     elements: dict[str, float]
+    stage_signs: Tensor
+    """Turns this rank's sum over replicated parameters into [+, −] at its pipeline stage's place, and 0 elsewhere."""
+    stage_floor: Tensor
 
 
 class Gradients(BaseMetric):
@@ -36,26 +43,28 @@ class Gradients(BaseMetric):
 
     flags = ("gradients",)
     every_step = True
+    reads_gradients = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self._plan: _Plan | None = None
         self._blocks = context.topology.from_all_stages(list(self.layers.blocks))
-        self._was_read = False
-        self._squares: list[Tensor] = []
-        self._positions: _Positions = {}
-        self._partials: dict[Place, Tensor] = {}
+        self._doubt: str | None = None  # about the last step that was read back
 
     def slots(self) -> Iterator[Slot]:
-        for layer, members in self._groups(trainable_only=False).items():
+        members = self.context.parameters.everything()
+        for layer, positions in self._positions(members).items():
             yield from (Slot(layer, "squares"), Slot(layer, "elements"))
-            for position, member in enumerate(members if self.context.topology.tensor.size > 1 else ()):
-                if len(member.shard.shape) == 1 and member.shard.whole and member.shard.may_have_partial_gradient:
-                    yield Slot(layer, f"{_PARTIAL}{position}", size=member.shard.shape[0])
+            for position in positions if self.context.topology.tensor.size > 1 else ():
+                shard = members[position].shard
+                if len(shard.shape) == 1 and shard.whole and shard.may_have_partial_gradient:
+                    yield Slot(layer, f"{_PARTIAL}{position} of {self._stage}", size=shard.shape[0])
 
     def columns(self) -> Iterator[Column]:
-        yield from map(Column, (_TOTAL, "ranks with a gradient", "ranks with partial sums"))
+        yield from map(Column, (_TOTAL, "ranks with a gradient", "ranks with partial sums", "changed"))
         yield Column("blocks", size=len(self._blocks), detail=True)
+        if self.context.topology.stage_ranks > 1:
+            yield Column(_REPLICATED, Merge.MAX, 2 * self.context.topology.pipeline.size)
 
     def tags(self) -> Iterator[tuple[str, str]]:
         yield f"grad_norm/{_TOTAL}", _TOTAL
@@ -64,74 +73,56 @@ class Gradients(BaseMetric):
         )
 
     def why_absent(self, tag: str, layer: str) -> str:
-        if not self._groups(trainable_only=True).get(layer):
+        parameters = self.context.parameters
+        members = parameters.of(parameters.groups[layer]) if layer in parameters.groups else parameters.everything()
+        if not any(member.shard.trainable for member in members):
             return "its parameters are frozen"
-        return "no backward pass reached it in this step; if the model's forward is bypassed, call read_gradients()"
-
-    def gradients_final(self) -> None:
-        parameters, training, device = self.context.parameters, self.context.training, self.context.stats.device
-        if self._plan is None:
-            parameters.refresh()  # an engine may move its shards in the first forward pass, so let go of the old ones
-        read, scale_of = training.gradient_reader(), training.loss_scales()
-        by_scale: dict[Tensor | float, dict[Place, Gradient]] = defaultdict(dict)
-        for module, name, shard, _ in parameters.everything():
-            if _is_trainable(shard) and (gradient := read(shard)) is not None:
-                by_scale[scale_of(shard.parameter)][module, name] = gradient
-        self._was_read = True
-        for scale, found in by_scale.items():
-            self._take(found, as_statistic(scale, device) if isinstance(scale, Tensor) else scale)
-
-    def _take(self, found: dict[Place, Gradient], scale: Tensor | float) -> None:
-        """A parameter that has lost its gradient since an earlier backward pass keeps the value from then."""
-        device = self.context.stats.device
-        tensors: list[Tensor] = []
-        if found.keys() >= self._positions.keys():
-            self._squares, self._positions = [], {}
-        start = sum(map(len, self._squares))
-        for place, (values, copies, partial) in found.items():
-            if partial:  # summed over ranks with the statistics, and only then squared
-                replicas = copies / self.context.topology.tensor.size
-                self._partials[place] = as_statistic(values, device) / (scale * replicas)
-            else:
-                self._positions[place] = start + len(tensors), copies
-                tensors.append(values)
-        squares = sums_of_squares(tensors, device)
-        self._squares.append(squares if isinstance(scale, float) and scale == 1 else squares / scale**2)
+        unreached = (
+            "no backward pass reached it in this step; if the model's forward is bypassed, call read_gradients()"
+        )
+        return self._doubt or unreached
 
     def end_step(self) -> None:
-        if not self._was_read:
+        gradients = self.context.gradients
+        if not gradients.was_read:
             return
-        plan = self._current_plan()
-        squares = torch.cat(self._squares) if len(self._squares) > 1 else next(iter(self._squares), None)
-        self.keep("ranks with partial sums", bool(self._partials))
-        if squares is not None:
-            sums = plan.by_block.vector(squares)
-            self.keep("blocks", sums[:-1])
-            self.keep(_TOTAL, sums[-1:])
+        plan, found = self._current_plan(), gradients.found()
+        self.keep("ranks with partial sums", bool(gradients.partials))
+        if gradients.changed is not None:
+            self.keep("changed", gradients.changed)
+        if any(found):
+            sums = plan.by_block.vector(gradients.squares())
+            self.keep("blocks", sums[:-2])
+            self.keep(_TOTAL, sums[-2:-1])
             self.keep("ranks with a gradient", 1)
+            if self.context.topology.stage_ranks > 1:
+                self.keep(_REPLICATED, torch.addcmul(plan.stage_floor, plan.stage_signs, sums[-1:]))
         if not self.context.sampled:
             return
         for layer, elements in plan.elements.items():  # also from a rank that holds no part of the gradient
             self.add(layer, "elements", elements)
-        for layer, total in plan.sums(squares).items() if squares is not None else ():
-            self.add(layer, "squares", total)
-        for layer, members in self._groups(trainable_only=False).items() if self._partials else ():
-            for position, member in enumerate(members):
-                if (partial := self._partials.get((member.module, member.name))) is not None:
-                    self.add(layer, f"{_PARTIAL}{position}", partial)
-
-    def release(self) -> None:
-        self._was_read, self._squares, self._positions, self._partials = False, [], {}, {}
+        for layer, total in plan.sums(gradients.squares()).items() if any(found) else ():
+            if any(found[position] for position in plan.positions[layer]):
+                self.add(layer, "squares", total)
+        for layer, positions in plan.positions.items() if gradients.partials else ():
+            for position in filter(gradients.partials.__contains__, positions):
+                self.add(layer, f"{_PARTIAL}{position} of {self._stage}", gradients.partials[position])
 
     def read_step(self, columns: Mapping[str, list[float]], step: Step) -> None:
+        extremes, self._doubt = columns.get(_REPLICATED, []), None
+        if columns["changed"][0]:
+            self._doubt, self.context.gradients.may_wait = _CHANGED, False
+        elif any(most > -least * 1.01 for most, least in zip(extremes[::2], extremes[1::2], strict=True)):
+            self._doubt = _UNREDUCED
+            self.context.advise(f"gradient norms are absent, since {_UNREDUCED}", "flag gradients")
         # Partial gradients must be summed over ranks before they are squared, which only a sampled step can afford.
-        if columns["ranks with a gradient"][0] and not columns["ranks with partial sums"][0]:
+        elif columns["ranks with a gradient"][0] and not columns["ranks with partial sums"][0]:
             step.history["grad_norm"] = math.sqrt(columns[_TOTAL][0])
             squares = zip(self._blocks, columns.get("blocks", ()), strict=False)
             step.grad_norms = {block: math.sqrt(square) for block, square in squares if square}
 
     def compute(self, totals: Totals) -> Values:
-        for layer, stats in totals.layers.items():
+        for layer, stats in totals.layers.items() if self._doubt is None else ():
             parts = stats.get("squares", []) + [
                 x * x for name, v in stats.items() if name.startswith(_PARTIAL) for x in v
             ]
@@ -142,28 +133,30 @@ class Gradients(BaseMetric):
                 if layer != _TOTAL:
                     yield f"grad_rms/{layer}", math.sqrt(sum(parts) / stats["elements"][0])
 
-    def _groups(self, *, trainable_only: bool) -> dict[str, list[Member]]:
-        """Each layer's parameters. A tied one goes by the same module and name in all of them."""
-        parameters = self.context.parameters
-        first = {member.shard: member for member in parameters.everything()}
-        groups = {layer: [first[m.shard] for m in parameters.of(module)] for layer, module in parameters.groups.items()}
-        groups[_TOTAL] = list(first.values())
-        return {layer: [m for m in group if m.shard.trainable or not trainable_only] for layer, group in groups.items()}
+    @property
+    def _stage(self) -> int:
+        return self.context.topology.pipeline.rank
+
+    def _positions(self, members: list[Member]) -> dict[str, list[int]]:
+        """Where each layer's parameters stand among all."""
+        parameters, position = self.context.parameters, {member.shard: n for n, member in enumerate(members)}
+        layers = {
+            layer: [position[m.shard] for m in parameters.of(module)] for layer, module in parameters.groups.items()
+        }
+        return layers | {_TOTAL: list(range(len(members)))}
 
     def _current_plan(self) -> _Plan:
-        shards, positions = self.context.parameters.shards, self._positions
-        if self._plan is None or self._plan.shards is not shards or self._plan.positions != positions:
-            terms, elements = {}, {}
-            for layer, members in self._groups(trainable_only=False).items():
-                found = filter(None, (positions.get((member.module, member.name)) for member in members))
-                terms[layer] = [(position, 1 / copies) for position, copies in found]
-                elements[layer] = sum(m.shard.values.numel() / m.shard.copies for m in members if m.shard.trainable)
-            device = self.context.stats.device
-            by_block = WeightedSums({block: terms.get(block, []) for block in (*self._blocks, _TOTAL)}, device)
-            self._plan = _Plan(shards, positions, WeightedSums(terms, device), by_block, elements)
+        members, copies = self.context.gradients.members, self.context.gradients.copies
+        if self._plan is None or self._plan.members is not members or self._plan.copies != copies:
+            topology, device, positions = self.context.topology, self.context.stats.device, self._positions(members)
+            terms = {layer: [(place, 1 / copies[place]) for place in places] for layer, places in positions.items()}
+            own = [m.shard.values.numel() / m.shard.copies if m.shard.trainable else 0 for m in members]
+            elements = {layer: sum(own[place] for place in places) for layer, places in positions.items()}
+            blocks = {block: terms.get(block, []) for block in (*self._blocks, _TOTAL)}
+            blocks[_REPLICATED] = [(place, 1.0) for place, count in enumerate(copies) if count == topology.stage_ranks]
+            stages = [stage == self._stage for stage in range(topology.pipeline.size)]
+            signs = upload([sign * is_own for is_own in stages for sign in (1, -1)], device)
+            floor = upload([0 if is_own else -math.inf for is_own in stages for _ in range(2)], device)
+            sums, by_block = WeightedSums(terms, device), WeightedSums(blocks, device)
+            self._plan = _Plan(members, list(copies), positions, sums, by_block, elements, signs, floor)
         return self._plan
-
-
-def _is_trainable(shard: Shard) -> bool:
-    """Shards are found anew only on sampled steps, and a layer may have been unfrozen since."""
-    return shard.trainable or getattr(shard.parameter, "requires_grad", False)

@@ -21,13 +21,17 @@ class Tokens(BaseMetric):
         super().__init__(context)
         self.total: int | None = 0
         """Tokens on all ranks up to the last reduction; None if a part of the run was not counted."""
-        self._unreduced: Tensor | float = 0
-        self._steps_unreduced = 0
+        self._at_start: int | None = 0
+        self._counted: Tensor | float = 0  # by this rank since the start or the resume, so a lost record loses none
+        self._last_reduced = 0
         self._step: list[Tensor | int] = []
 
     def slots(self) -> Iterator[Slot]:
-        yield from (Slot("", name) for name in ("real", "positions", "labelled", "unreduced"))
+        yield from (Slot("", name) for name in ("real", "positions", "labelled", "counted"))
         yield Slot("", "own", Merge.LOCAL)
+
+    def suits_the_model(self) -> bool:
+        return bool(self.layers.embeddings)
 
     def why_absent(self, tag: str, layer: str) -> str:
         if tag == "tokens/total" and self.total is None:
@@ -42,7 +46,7 @@ class Tokens(BaseMetric):
         batch = event.batch
         assert batch.shape is not None
         if batch.mask_is_ambiguous:
-            self.total = None
+            self.lost_events()
         real = batch.count(batch.shape)
         self._step.append(real.to(self.context.stats.device) if isinstance(real, Tensor) else real)
         if self.context.sampled:
@@ -56,31 +60,34 @@ class Tokens(BaseMetric):
             self.add("", "labelled", (labels >= 0).sum().to(self.context.stats.device).double() / topology.tensor.size)
 
     def lost_events(self) -> None:
-        self._unreduced = math.nan  # which reaches every rank with the next reduction
+        self._counted = math.nan  # which reaches every rank with the next reduction
 
     def end_step(self) -> None:
-        real = sum(self._step)
-        self._unreduced, self._steps_unreduced = self._unreduced + real, self._steps_unreduced + 1
+        real, counted = sum(self._step), self._counted
+        self._counted = (counted.to(self.context.stats.device) if isinstance(counted, Tensor) else counted) + real
         if self.context.sampled:
-            self.add("", "unreduced", self._take_unreduced())
+            self.add("", "counted", self._weighted(self._counted))
             self.add("", "real", self._weighted(real))
             self.context.stats.merge(Key(self.name, "", "own", Merge.LOCAL), real)
 
     def state_dict(self, sum_over_ranks: Callable[[Tensor | float], float]) -> dict[str, Any]:
-        if self._steps_unreduced:  # between sampled steps, each rank knows only its own latest tokens
-            self._add_to_total(sum_over_ranks(self._take_unreduced()))
+        # Between sampled steps, each rank knows only its own latest tokens.
+        if self.context.steps_done != self._last_reduced:
+            self._set_total(sum_over_ranks(self._weighted(self._counted)), self.context.steps_done)
         return {"tokens": self.total}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._take_unreduced()
-        self.total = state.get("tokens", None if state["step"] else 0)
+        self.total = self._at_start = state.get("tokens", None if state["step"] else 0)
+        self._counted, self._last_reduced = 0, state["step"]
+
+    def take_over(self, old: Any) -> None:
+        self.total, self._at_start = old.total, old._at_start
+        self._counted, self._last_reduced = old._counted, old._last_reduced
 
     def compute(self, totals: Totals) -> Values:
-        if totals.incomplete:
-            self.total = None
         if (stats := totals.layers.get("")) is None:
             return
-        self._add_to_total(stats["unreduced"][0])
+        self._set_total(stats["counted"][0], totals.step)
         if self.total or (self.total is not None and "positions" in stats):
             yield "tokens/total", float(self.total)
         if positions := round(stats.get("positions", [0])[0]):
@@ -91,12 +98,9 @@ class Tokens(BaseMetric):
         if "labelled" in stats:
             yield "tokens/labelled", float(round(stats["labelled"][0]))
 
-    def _add_to_total(self, count: float) -> None:
-        self.total = None if self.total is None or math.isnan(count) else self.total + round(count)
+    def _set_total(self, counted: float, step: int) -> None:
+        self.total = None if self._at_start is None or math.isnan(counted) else self._at_start + round(counted)
+        self._last_reduced = step
 
     def _weighted(self, count: Tensor | float) -> Tensor | float:
         return (count.double() if isinstance(count, Tensor) else count) * self.context.topology.token_share
-
-    def _take_unreduced(self) -> Tensor | float:
-        count, self._unreduced, self._steps_unreduced = self._unreduced, 0, 0
-        return self._weighted(count)

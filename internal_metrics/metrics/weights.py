@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..distributed.shards import Shards
+from ..distributed.shards import Shard, Shards
 from ..distributed.statistics import Merge
 from ..hooks.discovery.wrappers import join, named_modules
 from ..model.norms import WeightedSums, as_statistic, sums_of_squares
@@ -22,7 +22,7 @@ class _Plan(NamedTuple):
     """How the parameters add up to each family and layer. It serves until the shards change."""
 
     shards: Shards
-    tensors: list[Tensor]
+    read: list[Shard]
     sums: WeightedSums[tuple[str, str]]
     elements: dict[tuple[str, str], float]
 
@@ -41,12 +41,6 @@ class Weights(BaseMetric):
             if _RANGED in context.parameters.shards.get(module, {}) and self.config.watches(join(name, _RANGED))
         }
         self._expected = [(family, layer) for family, groups in self._members().items() for layer in groups]
-        self._quantized = {
-            layer
-            for layer, module in context.parameters.groups.items()
-            if any(member.shard.packed for member in context.parameters.of(module))
-            or any(name.endswith(("qweight", "weight_packed")) for name, _ in module.named_buffers())
-        }
 
     def slots(self) -> Iterator[Slot]:
         for family, layer in self._expected:
@@ -59,11 +53,14 @@ class Weights(BaseMetric):
         yield from ((f"{family}/{layer}", layer) for layer in self._ranged for family in ("weight_min", "weight_max"))
 
     def why_absent(self, tag: str, layer: str) -> str:
-        return "its weights are packed quantized codes"
+        if layer in self.context.parameters.groups and self._is_quantized(layer):
+            return "its weights are packed quantized codes"
+        return "its parameters have no elements"
 
     def begin_step(self) -> None:
         plan, device = self._current_plan(), self.context.stats.device
-        for (family, layer), total in plan.sums(sums_of_squares(plan.tensors, device)).items():
+        squares = sums_of_squares([shard.values for shard in plan.read], device)
+        for (family, layer), total in plan.sums(squares).items():
             self.add(layer, family, total)
             self.add(layer, f"{family} elements", plan.elements[family, layer])
         alike: dict[object, dict[str, Tensor]] = defaultdict(dict)
@@ -92,15 +89,21 @@ class Weights(BaseMetric):
                 (family, layer): [member.shard for member in members]
                 for family, layers in self._members().items()
                 for layer, members in layers.items()
-                if family != "weight_rms" or layer not in self._quantized
+                if family != "weight_rms" or not self._is_quantized(layer)
             }
             used = dict.fromkeys(shard for group in groups.values() for shard in group)
             index = {shard: position for position, shard in enumerate(used)}
             terms = {key: [(index[shard], 1 / shard.copies) for shard in group] for key, group in groups.items()}
             elements = {key: sum(s.values.numel() / s.copies for s in group) for key, group in groups.items()}
             sums = WeightedSums(terms, self.context.stats.device)
-            self._plan = _Plan(shards, [shard.values for shard in used], sums, elements)
+            self._plan = _Plan(shards, list(used), sums, elements)
         return self._plan
+
+    def _is_quantized(self, layer: str) -> bool:
+        module = self.context.parameters.groups[layer]
+        return any(member.shard.packed for member in self.context.parameters.of(module)) or any(
+            name.endswith(("qweight", "weight_packed")) for name, _ in module.named_buffers()
+        )
 
     def _members(self) -> dict[str, dict[str, list[Member]]]:
         parameters = self.context.parameters

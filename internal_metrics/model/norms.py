@@ -23,22 +23,35 @@ def as_statistic(values: Tensor, device: torch.device) -> Tensor:
 
 def sums_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """float64 [len(tensors)] on `device`. Each tensor is read where it lies, and none is copied whole."""
-    alike: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
+    alike: dict[tuple[torch.device, torch.dtype, bool], list[int]] = defaultdict(list)
     for index, tensor in enumerate(tensors):
-        if tensor.numel():
-            alike[tensor.device, tensor.dtype].append(index)
-    parts = []
-    for (place, dtype), indices in alike.items():
-        wide, group = torch.promote_types(dtype, torch.float32), [tensors[index] for index in indices]
-        if place.type == "cpu":
-            parts.append(as_statistic(torch.stack([_cpu_sum_of_squares(tensor, wide) for tensor in group]), device))
-        else:
-            parts.append(as_statistic(torch.stack(list(foreach_norm(group, wide))), device).square())
+        if size := tensor.numel():
+            alike[tensor.device, tensor.dtype, size > _CPU_ROW and tensor.is_cpu].append(index)
+    parts = [
+        as_statistic(_sums_of_alike([tensors[index] for index in indices], one_by_one), device)
+        for (_, _, one_by_one), indices in alike.items()
+    ]
     if len(parts) == 1 and len(parts[0]) == len(tensors):
         return parts[0]
     squares = torch.zeros(len(tensors), dtype=torch.float64, device=device)
     order = [index for indices in alike.values() for index in indices]
     return squares.index_add_(0, upload(order, device, torch.int64), torch.cat(parts)) if parts else squares
+
+
+def _sums_of_alike(tensors: list[Tensor], one_by_one: bool) -> Tensor:
+    """The squares of values above 2e19 overflow float32, although the values themselves are finite."""
+    if tensors[0].is_complex():
+        tensors = [torch.view_as_real(tensor.resolve_conj()) for tensor in tensors]
+    if not tensors[0].is_cpu:  # a GPU waits for its memory, so float64 costs nothing. Apple's has none
+        return torch.stack(foreach_norm(tensors, torch.float32 if tensors[0].is_mps else torch.float64)).square()
+    wide = torch.promote_types(tensors[0].dtype, torch.float32)
+    if one_by_one:
+        squares = torch.stack([_cpu_sum_of_squares(tensor, wide) for tensor in tensors]).double()
+    else:
+        squares = torch.stack(foreach_norm(tensors, wide)).double().square()
+    for index in squares.isinf().nonzero():  # on a CPU, looking at a result waits for nothing
+        squares[index] = _cpu_sum_of_squares(tensors[index], torch.float64)
+    return squares
 
 
 def _cpu_sum_of_squares(tensor: Tensor, dtype: torch.dtype) -> Tensor:

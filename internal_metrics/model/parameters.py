@@ -1,8 +1,9 @@
 """Parameters by the layers that report on them."""
 
+import operator
 import re
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -11,10 +12,12 @@ from ..adapters.training import Training
 from ..config import MetricsConfig
 from ..distributed.shards import Shard, Shards
 from ..distributed.topology import Topology
+from ..hooks.compat.tree import parameter_table
 from ..hooks.discovery.layers import Layers
 from ..hooks.discovery.wrappers import named_modules, unadapted
 
 _LORA = re.compile(r"lora_", re.IGNORECASE)
+_PROPERTIES = (*map(operator.attrgetter, ("requires_grad", "dtype", "device")), torch.Tensor.numel)
 
 
 class Member(NamedTuple):
@@ -35,17 +38,37 @@ class Parameters:
         routers = {name: router.module for name, router in layers.routers.items()}
         groups = {**layers.blocks, **layers.attentions, **routers, **layers.mlps}
         self._modules: dict[nn.Module, list[tuple[nn.Module, bool]]] = {}
-        self.shards: Shards = {}
-        """Replaced, and never changed, when `refresh` finds them anew."""
-        self._members: dict[nn.Module | None, list[Member]] = {}
-        self.refresh()
+        self._all_modules = list(layers.root.modules())
+        self._find_shards()
         self.groups = {name: module for name, module in groups.items() if config.watches(name) and self.of(module)}
 
-    def refresh(self) -> None:
-        """Find the shards anew if need be: engines and `.to()` replace parameters and their storage."""
-        places = ((module, name, shard) for module, own in self.shards.items() for name, shard in own.items())
-        if not self.shards or not all(shard.is_current(getattr(module, name, None)) for module, name, shard in places):
-            self.shards, self._members = self._training.local_shards(self._topology, self.experts), {}
+    def refresh(self, *, force: bool = False) -> None:
+        """Find the shards anew if a parameter has been added, replaced, frozen, unfrozen, resized, cast or moved."""
+        held = self._held()
+        if (
+            force
+            or len(held) != len(self.tensors)
+            or not all(map(operator.is_, held, self.tensors))
+            or self._describe(held) != self._described
+        ):
+            self._find_shards()
+
+    def _held(self) -> list[Any]:
+        return [p for module in self._all_modules for p in parameter_table(module).values() if p is not None]
+
+    def _describe(self, held: list[Any]) -> list[list[object]]:
+        """In flat lists, since a tuple for each of many parameters would keep the garbage collector busy."""
+        return [list(map(read, held)) for read in _PROPERTIES]
+
+    def _find_shards(self) -> None:
+        self.shards: Shards = self._training.local_shards(self._topology, self.experts)
+        """Replaced, and never changed, when `refresh` finds them anew."""
+        self._members: dict[nn.Module | None, list[Member]] = {}
+        self.tensors = self._held()
+        """What the modules hold. A tied parameter is there once for each."""
+        self._described = self._describe(self.tensors)
+        self.device = self._find_device()
+        """Where statistics are kept: where the forward pass runs, if that device has float64."""
 
     def of(self, layer: nn.Module) -> list[Member]:
         """A layer's parameters, each once."""
@@ -67,19 +90,12 @@ class Parameters:
             self._members[layer] = list(members.values())
         return self._members[layer]
 
-    @property
-    def device(self) -> torch.device:
-        """Where statistics are kept: where the forward pass runs, if that device has float64."""
+    def _find_device(self) -> torch.device:
         stated = self._training.compute_device()
         devices = [stated] if stated else [member.shard.values.device for member in self.everything()]
         if devices and all(device.type == "meta" for device in devices):
             return devices[0]
         return next((device for device in devices if device.type not in ("cpu", "mps", "meta")), torch.device("cpu"))
-
-    @property
-    def setup_device(self) -> torch.device:
-        """`device` before the first step, when the model may have no storage yet but collectives need real numbers."""
-        return torch.device("cpu") if self.device.type == "meta" else self.device
 
 
 def _owners(layer: nn.Module) -> Iterator[tuple[nn.Module, bool]]:

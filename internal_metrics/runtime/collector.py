@@ -1,31 +1,36 @@
 """Take the metrics through the phases of a step, contain their failures, and reduce their statistics over ranks."""
 
-import warnings
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..adapters.training import Training
 from ..alerts import StepFacts
 from ..catalog import Catalog
 from ..config import MetricsConfig
+from ..distributed.exchange import Exchange, Label
 from ..distributed.reduction import Reduced, Reducer
 from ..distributed.statistics import Key, Merge, Stats
 from ..distributed.topology import Topology
-from ..distributed.window import Column, Packed, Row, Window
+from ..distributed.window import DETAILED_STEPS, Column, Packed, Row, Window
 from ..hooks import events
 from ..hooks.compat.dispatch import unobserved
 from ..hooks.discovery.layers import Layers
+from ..hooks.faults import reraise_if_users
 from ..hooks.tracer import Interests
 from ..hooks.types import NoSoftmax, Unreadable, Wanted
 from ..metrics import builtin_metrics
 from ..metrics.base import BaseMetric, Context, Totals
 from ..metrics.custom import Metric, catalog_of, wrap_metric
+from ..model.gradients import StepGradients
 from ..model.parameters import Parameters
 from ..record import StepRecord
 from ..steps import Step
+from .absences import AbsenceCheck
+from .failures import Failures
 from .saved_rows import RecentRows
 
 HANDLERS: dict[type, str] = {
@@ -55,40 +60,54 @@ class Collector:
         config: MetricsConfig,
         topology: Topology,
         training: Training,
+        exchange: Exchange,
+        advise: Callable[[str, str], None],
         own_metrics: Sequence[Metric] = (),
         recent_rows: RecentRows | None = None,
         rule_names: Sequence[str] = (),
     ) -> None:
         self.catalog: Catalog = catalog_of(own_metrics, config.tag_prefix)
+        self._exchange, self._own_metrics, self._recent_rows = exchange, own_metrics, recent_rows
         parameters = Parameters(training, layers, topology, config)
-        stats, window = (
-            Stats(parameters.device),
-            Window([], parameters.device),
-        )  # until the metrics have declared theirs
-        self.context = Context(config, layers, topology, parameters, training, stats, self.guard, window)
-        enabled = [cls for cls in builtin_metrics() if any(getattr(config, flag) for flag in cls.flags)]
-        self.metrics = [cls(self.context) for cls in enabled] + [wrap_metric(self.context, own) for own in own_metrics]
-        self.sizes: dict[Key, int] = {}
-        for metric in self.metrics:
-            slots = list(metric.slots())
-            self.sizes |= {Key(metric.name, slot.layer, slot.name, slot.merge): slot.size for slot in slots}
-            self.sizes |= {_gap(metric, layer): 1 for layer in ("", _ANY_LAYER, *(slot.layer for slot in slots))}
-        self.reducer = Reducer(topology, parameters.setup_device, self.sizes)
-        columns = [c._replace(name=f"{m.name}/{c.name}") for m in self.metrics for c in m.columns()]
-        self._every_step = [metric for metric in self.metrics if any(metric.columns())]
-        columns += [Column(f"{metric.name}/{_GAP}", Merge.MAX) for metric in self._every_step]
+        gradients, device = StepGradients(parameters, training, topology.tensor.size), parameters.device
+        self.context = Context(
+            config,
+            layers,
+            topology,
+            parameters,
+            training,
+            Stats(device),
+            self.guard,
+            Window([], device),
+            gradients,
+            advise,
+        )
+        self.failures, self._absences = Failures(), AbsenceCheck(self.context)
+        self.context.window = window = Window(self._use(self._build_metrics()), device)
         acting = config.on_alert in ("save", "stop") and (sorted(rule_names), config.alerts, repr(config.thresholds))
-        self.reducer.check_agreement((config.interval, config.on_alert == "warn", columns, acting))
-        self.context.stats, self.context.window = Stats(self.reducer.device), Window(columns, self.reducer.device)
-        self._recent_rows = recent_rows
-        self._gradient_readers = [m for m in self.metrics if type(m).gradients_final is not BaseMetric.gradients_final]
-        self._listeners: dict[tuple[type, str], list[BaseMetric]] = {}
+        settings = config.interval, config.on_alert == "warn", window.columns, acting
+        self.reducer.check_agreement(settings, window.maxima_in(min(config.interval, DETAILED_STEPS)))
         self._in_step = False
         self._attention_seen: set[str] = set()
-        self._disabled: dict[tuple[BaseMetric, str], str] = {}  # for the rest of the run, with the reason
-        self._unreadable: dict[tuple[BaseMetric, str], str] = {}  # since the last sampled step began
-        self._gaps: dict[tuple[BaseMetric, str], str] = {}  # in the last record, on any rank
-        self._warned: set[tuple[str, type]] = set()
+        self._trained: dict[int, bool] = {}  # for sampled steps that ran the model: whether they also trained it
+
+    def follow(self, layers: Layers, empty_window: Callable[[], None]) -> None:
+        """Between two steps, with no record pending: build the metrics anew for a model whose modules have changed."""
+        context, old = self.context, {metric.name: metric for metric in self.metrics}
+        same_blocks, context.layers = list(layers.blocks) == list(context.layers.blocks), layers
+        context.parameters = Parameters(context.training, layers, context.topology, context.config)
+        context.gradients = StepGradients(context.parameters, context.training, context.topology.tensor.size)
+        context.gradients.device = context.stats.device
+        metrics = self._build_metrics()
+        if not same_blocks or set(_columns(metrics)) != set(context.window.columns):
+            empty_window()
+            context.window = Window(_columns(metrics), context.stats.device)
+        for metric in metrics:
+            metric.take_over(old[metric.name])
+            if (old[metric.name], "") in self.failures.disabled:
+                metric.lost_events()
+        self._use(metrics)
+        self.failures.forget()
 
     def interests(self) -> Interests:
         """What the hooks must capture for these metrics."""
@@ -111,30 +130,28 @@ class Collector:
     def begin_step(self, step: int, sampled: bool) -> None:
         """Before the step's first forward pass."""
         context = self.context
-        first, context.step, context.sampled, self._in_step = context.step == 0, step, sampled, True
+        context.step, context.sampled, self._in_step = step, sampled, True
+        context.window.begin(step)
+        self.failures.begin_step(step, sampled)
         context.training.begin_step()
         with unobserved():
-            if sampled or first:
-                context.stats, self._unreadable, self._attention_seen = Stats(self.reducer.device), {}, set()
-                try:
-                    context.parameters.refresh()
-                    if first:  # the model may have moved since the monitor was built
-                        self.reducer.work_on(context.parameters.device)
-                        context.stats = Stats(self.reducer.device)
-                        context.window.work_on(self.reducer.device)
-                except Exception as error:
-                    self._note_failure(self.metrics, "", error)
-            context.window.begin(step)
-            context.clock.begin_step(self.reducer.device)
+            if sampled:
+                context.parameters.refresh()
+            if context.parameters.device != context.stats.device:
+                self._move_to(context.parameters.device)
+            if sampled:
+                context.stats, self._attention_seen = Stats(context.stats.device), set()
+            context.clock.begin_step(context.stats.device)
             for metric in self._running(self.metrics):
                 self.guard(metric, "", metric.begin_step)
-            if readers := self._running(self._gradient_readers):
-                self.guard(readers[0], "", context.training.watch_gradients, self.gradients_final)
+            if self._running(self._gradient_readers):
+                self._for_gradients(context.gradients.begin_step)
+                self._for_gradients(context.training.watch_gradients, self)
 
     def observe(self, event: events.Event) -> None:
         """During forward and backward: pass an event of the hooks to the metrics that handle it."""
         if isinstance(event, events.OutputEvent):
-            self.context.training.model_returned(event.outputs)
+            self._for_gradients(self.context.training.model_returned, event.outputs, self.context.parameters.tensors)
             return
         if isinstance(event, events.AttentionEvent):
             self._attention_seen.add(event.layer)
@@ -146,34 +163,76 @@ class Collector:
     def gradients_final(self) -> None:
         """Backward has ended, and neither clipping nor the optimizer has run."""
         self.context.training.gradients_were_read()
-        with unobserved():
-            for metric in self._running(self._gradient_readers) if self._in_step else ():
-                self.guard(metric, "", metric.gradients_final)
+        readers = self._running(self._gradient_readers) if self._in_step else []
+        if readers and self._for_gradients(self.context.gradients.read):
+            with unobserved():
+                for metric in readers:
+                    self.guard(metric, "", metric.gradients_final)
 
-    def end_step(self, logged: Mapping[str, Tensor | float]) -> Reduced | None:
-        """After the optimizer. On a sampled step, every rank makes the same collectives, whatever has failed."""
+    def put_off_gradients(self) -> bool:
+        """A backward pass has ended. Whether the gradients can be read later."""
         with unobserved():
-            try:
-                for metric in self._running(self.metrics):
-                    self.guard(metric, "", metric.end_step)
-            finally:
-                self.release()
-            rate = self.context.training.learning_rate
-            self.context.window.log({**({} if rate is None else {"lr": rate}), **logged})
+            return self.context.gradients.put_off()
+
+    def optimizer_steps_in_backward(self, optimizer: Any) -> None:
+        """Its gradients will be gone when the backward pass ends."""
+        self._for_gradients(self.context.gradients.read_in_backward, optimizer)
+
+    def optimizer_has_stepped(self, optimizer: Any) -> None:
+        """Later backward passes of this step do not change what it applied."""
+        self.context.gradients.applied_by(optimizer)
+
+    def lose_gradients(self, error: Exception) -> None:
+        """This step's gradients could not be read."""
+        self.context.gradients.was_read = False
+        self._note_failure(self._running(self._gradient_readers), "", error)
+
+    def end_step(self, logged: Mapping[str, Tensor | float], ran_the_model: bool) -> None:
+        """After the optimizer."""
+        context = self.context
+        if context.gradients.is_waiting:  # neither clipping nor an optimizer came, or they are compiled
+            self.gradients_final()
+        with unobserved():
+            trained = context.training.optimizer_stepped or (
+                context.sampled and context.gradients.was_read and any(context.gradients.found())
+            )
+            if context.sampled and (ran_the_model or trained):
+                self._trained[context.step] = trained
+            for metric in self._running(self.metrics):
+                self.guard(metric, "", metric.end_step)
+            self.release()
+            rate = context.training.learning_rate
+            context.window.log({**({} if rate is None else {"lr": rate}), **logged})
             self._commit_row()
-            if not self.context.sampled:
-                return None
-            for metric, layer in list(self._disabled):
-                self._mark_gap(metric, layer)
-            self._drop_oversized()
-            return self.reducer.reduce(self.context.stats, self._take_window())
 
-    def reduce_window(self, *, over_ranks: bool) -> Reduced | None:
-        """The steps since the last reduction, if there are any: between samples, or at the end of the run."""
-        if not self.context.window:
-            return None
+    def skip_step(self, step: int, sampled: bool, reason: str, *, trained: bool) -> None:
+        """In place of `end_step`: this rank has nothing of the step, so no rank will report it."""
+        context = self.context
+        context.step, context.sampled = step, sampled
+        context.window.begin(step)
+        context.clock.skip_wait()
+        if sampled:
+            context.stats = Stats(context.stats.device)
+            self.failures.unreadable = {(metric, ""): reason for metric in self.metrics}
+        for metric in self.metrics:
+            self._mark_gap(metric, "")
+            if trained:
+                metric.lost_events()
         with unobserved():
-            return self.reducer.reduce(None, self._take_window(), over_ranks=over_ranks)
+            self._commit_row(self._every_step)
+
+    def reduce(self, label: Label) -> Reduced:
+        """A sampled step's statistics, and the window. Every rank makes the same collectives, whatever has failed."""
+        for metric, layer in list(self.failures.disabled):
+            self._mark_gap(metric, layer)
+        with unobserved():
+            self._drop_oversized()
+            return self.reducer.reduce(self.context.stats, self._take_window(), label)
+
+    def reduce_window(self, label: Label | None) -> Reduced:
+        """The steps since the last reduction: between samples, or with no `label` for this rank alone."""
+        with unobserved():
+            return self.reducer.reduce(None, self._take_window(), label)
 
     def keep_unfinished_step(self) -> None:
         """At the end of the run: add what is known of a step that raised to the window."""
@@ -184,18 +243,25 @@ class Collector:
         """The step is over or abandoned."""
         self._in_step = False
         self.context.training.release()
+        self.context.gradients.release()
         for metric in self.metrics:
-            metric.release()
+            try:
+                metric.release()
+            except Exception as error:
+                self._note_failure([metric], "", error)
 
     def close(self) -> None:
         """The run is over."""
-        self.release()
-        self.context.training.close()
+        try:
+            self.release()
+        finally:
+            self.context.training.close()
 
-    def assemble(self, step: int, reduced: Reduced, earlier: list[Step]) -> tuple[StepRecord, StepFacts]:
-        """Turn a step's totals into its record. This waits for the device, so it runs off the training thread."""
+    def assemble(
+        self, step: int, statistics: dict[Key, list[float]], rows: list[Row], earlier: list[Step]
+    ) -> tuple[StepRecord, StepFacts]:
+        """Turn a step's totals into its record, off the training thread."""
         by_metric: dict[str, dict[str, dict[str, list[float]]]] = defaultdict(lambda: defaultdict(dict))
-        statistics, rows = reduced.read()
         steps = [*earlier, *self.read_steps(rows)]
         for key, values in statistics.items():
             by_metric[key.metric][key.layer][key.name] = values
@@ -220,6 +286,13 @@ class Collector:
                     record["scalars"][tag] = value
         self._gaps = gaps
         record["scalars"].update(self.catalog.summaries(record["scalars"]))
+        trained = self._trained.pop(step, None)
+        if (
+            trained is not None
+            and (trained or record["scalars"].get("tokens/step") != 0)
+            and not self.context.topology.rank
+        ):
+            self._absences.check(record, self.metrics, self._unwarned_reason, trained=trained)
         return record, self.step_facts(steps, **facts)
 
     def read_steps(self, rows: list[Row]) -> list[Step]:
@@ -242,10 +315,19 @@ class Collector:
 
     def state_dict(self) -> dict[str, Any]:
         """The metrics' entries in the monitor's state."""
-        return {key: value for metric in self.metrics for key, value in metric.state_dict(self.reducer.total).items()}
+        state: dict[str, Any] = {}
+        for metric in self.metrics:
+            try:
+                with unobserved():
+                    state |= metric.state_dict(self.reducer.total)
+            except Exception as error:
+                reraise_if_users(error)
+                self._disable([metric], "", error, self.context.step)
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from the monitor's state."""
+        self.context.steps_done = state["step"]
         self.context.window.clear()
         self.context.clock.skip_wait()
         for metric in self.metrics:
@@ -253,37 +335,79 @@ class Collector:
 
     def silent_attention_layers(self) -> list[str]:
         """On a sampled step, those that some metric listens to, and that have neither sent an event nor failed."""
-        heard = self._attention_seen | {layer for _, layer in (*self._unreadable, *self._disabled)}
+        heard = self._attention_seen | {layer for _, layer in (*self.failures.unreadable, *self.failures.disabled)}
         layers = self.context.layers.attentions if self.context.sampled else ()
         return [layer for layer in layers if layer not in heard and self._listening(events.AttentionEvent, layer)]
 
     def reasons(self) -> dict[str, str]:
         """Every tag that this rank should give, with the reason for it if it is absent."""
-        known = (self._unreadable | self._disabled, self._gaps)
-
-        def reason(metric: BaseMetric, tag: str, layer: str) -> str:
-            found = (reasons.get((metric, place)) for reasons in known for place in (layer, ""))
-            return next(filter(None, found), None) or metric.why_absent(tag, layer)
-
-        return {tag: reason(metric, tag, layer) for metric in self.metrics for tag, layer in metric.tags()}
+        return {tag: self._reason(metric, tag, layer) for metric in self.metrics for tag, layer in metric.tags()}
 
     def fail(self, lost: tuple[type, ...], layer: str, error: Exception) -> None:
         """A hook could not read a layer, so events of these types are missing for it."""
+        reraise_if_users(error)
         metrics = dict.fromkeys(metric for kind in lost for metric in self._listening(kind, layer))
         self._note_failure([m for m in metrics if m.needs_softmax or not isinstance(error, NoSoftmax)], layer, error)
 
     def guard(self, metric: BaseMetric, layer: str, function: Callable[..., Any], /, *args: Any) -> None:
         """Call one of a metric's functions, unless it has failed for this layer before."""
-        if not self._disabled or not ((metric, layer) in self._disabled or (metric, "") in self._disabled):
+        disabled = self.failures.disabled
+        if not disabled or not ((metric, layer) in disabled or (metric, "") in disabled):
             try:
                 function(*args)
             except Exception as error:
                 self._note_failure([metric], layer, error)
 
-    def _commit_row(self) -> None:
-        for metric in self._every_step if self._disabled else ():
-            if (metric, "") in self._disabled:
-                self.context.window.put(f"{metric.name}/{_GAP}", 1)
+    def _build_metrics(self) -> list[BaseMetric]:
+        context = self.context
+        enabled = [cls for cls in builtin_metrics() if any(getattr(context.config, flag) for flag in cls.flags)]
+        return [cls(context) for cls in enabled] + [wrap_metric(context, own) for own in self._own_metrics]
+
+    def _use(self, metrics: list[BaseMetric]) -> list[Column]:
+        """Lay out these metrics' statistics. Gives their columns."""
+        self.metrics = metrics
+        self.sizes: dict[Key, int] = {}
+        for metric in metrics:
+            slots = list(metric.slots())
+            self.sizes |= {Key(metric.name, slot.layer, slot.name, slot.merge): slot.size for slot in slots}
+            self.sizes |= {_gap(metric, layer): 1 for layer in ("", _ANY_LAYER, *(slot.layer for slot in slots))}
+        self.reducer = Reducer(self.context.topology, self._exchange, self.sizes)
+        self._every_step = [metric for metric in metrics if any(metric.columns())]
+        self._gradient_readers = [
+            m for m in metrics if m.reads_gradients or type(m).gradients_final is not BaseMetric.gradients_final
+        ]
+        self._listeners: dict[tuple[type, str], list[BaseMetric]] = {}
+        self._gaps: dict[tuple[BaseMetric, str], str] = {}  # in the last record, on any rank
+        return _columns(metrics)
+
+    def _move_to(self, device: torch.device) -> None:
+        context = self.context
+        context.parameters.refresh(force=True)  # so that each metric plans anew
+        context.stats, context.gradients.device = Stats(device), device
+        context.window.move_to(device)
+
+    def _for_gradients(self, function: Callable[..., None], *args: Any) -> bool:
+        """Call a function that all readers of the gradients depend on. False if it failed."""
+        try:
+            with unobserved():
+                function(*args)
+        except Exception as error:
+            self.lose_gradients(error)
+            return False
+        return True
+
+    def _reason(self, metric: BaseMetric, tag: str, layer: str) -> str:
+        elsewhere = self._gaps.get((metric, layer)) or self._gaps.get((metric, ""))
+        return self.failures.reason(metric, layer) or elsewhere or metric.why_absent(tag, layer)
+
+    def _unwarned_reason(self, metric: BaseMetric, tag: str, layer: str) -> str | None:
+        reason = self._reason(metric, tag, layer)
+        return None if reason == _ELSEWHERE or self.failures.has_warned_of(metric) else reason
+
+    def _commit_row(self, incomplete: Iterable[BaseMetric] = ()) -> None:
+        disabled = self.failures.disabled
+        for metric in (*incomplete, *(m for m in (self._every_step if disabled else ()) if (m, "") in disabled)):
+            self.context.window.put(f"{metric.name}/{_GAP}", 1)
         self.context.window.commit()
 
     def _take_window(self) -> Packed:
@@ -311,8 +435,9 @@ class Collector:
                 self._note_failure([by_name[key.metric]], key.layer, Unreadable(reason))
 
     def _note_failure(self, metrics: list[BaseMetric], layer: str, error: Exception) -> None:
+        reraise_if_users(error)
         if isinstance(error, Unreadable):
-            self._unreadable |= {(metric, layer): str(error) for metric in metrics}
+            self.failures.unreadable |= {(metric, layer): str(error) for metric in metrics}
         else:
             self._disable(metrics, layer, error, self.context.step)
         for metric in metrics:
@@ -322,17 +447,7 @@ class Collector:
     def _disable(self, metrics: list[BaseMetric], layer: str, error: BaseException, step: int) -> None:
         if self.context.config.strict:
             raise error
-        described = f"{type(error).__name__}: {error}"
-        reason = f"it failed at step {step} and was disabled ({described})"
-        self._disabled |= {(metric, "" if metric.fails_as_a_whole else layer): reason for metric in metrics}
-        if metrics and (metrics[0].name, type(error)) not in self._warned:
-            self._warned.add((metrics[0].name, type(error)))
-            names = ", ".join(name for metric in metrics for name in metric.enabled_flags or [metric.name])
-            warnings.warn(
-                f"internal-metrics: {names} failed{f' on {layer}' if layer else ''} ({described}) and is disabled. "
-                "Training goes on; coverage() lists what is missing, and strict=True raises instead.",
-                stacklevel=2,
-            )
+        self.failures.disable(metrics, layer, error, step)
 
     def _mark_gap(self, metric: BaseMetric, layer: str) -> None:
         key = _gap(metric, layer)
@@ -341,3 +456,9 @@ class Collector:
 
 def _gap(metric: BaseMetric, layer: str) -> Key:
     return Key(metric.name, layer, _GAP, Merge.MAX)
+
+
+def _columns(metrics: list[BaseMetric]) -> list[Column]:
+    own = {metric.name: list(metric.columns()) for metric in metrics}
+    named = [column._replace(name=f"{name}/{column.name}") for name, columns in own.items() for column in columns]
+    return named + [Column(f"{name}/{_GAP}", Merge.MAX) for name, columns in own.items() if columns]

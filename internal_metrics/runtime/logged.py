@@ -71,3 +71,7 @@ class Logbook:
         values, self._values = self._values, defaultdict(list)
         with unobserved():
             return {name: mean(numbers, device) for name, numbers in values.items()}
+
+    def clear(self) -> None:
+        """Drop the step's numbers."""
+        self._values.clear()

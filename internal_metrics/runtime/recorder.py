@@ -54,12 +54,16 @@ class Recorder:
     def submit(self, task: Callable[[], None]) -> None:
         """Queue work for the thread."""
         self._pending.append(self._thread.submit(task))
+
+    def keep_up(self) -> None:
+        """Wait if the thread is far behind, and surface what has gone wrong on it."""
         self.collect(_MOST_PENDING)
 
     def collect(self, leaving: int = 0) -> None:
         """Wait until no more than `leaving` tasks are pending, and surface what went wrong with the others."""
         while self._pending and (len(self._pending) > leaving or self._pending[0].done()):
-            error = self._pending.popleft().exception()
+            error = self._pending[0].exception()  # a signal may end this wait, and the task is then still pending
+            self._pending.popleft()
             if error is not None and self._config.strict:
                 raise error
             if error is not None and not self._warned:

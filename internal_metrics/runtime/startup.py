@@ -2,12 +2,24 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+from torch import nn
 
 from ..config import MetricsConfig
 from ..distributed.topology import Topology
 from ..hooks.discovery.layers import Layers
 from ..sinks.group import SinkGroup
+
+
+def check_model(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
+    """The model, or one module that holds this rank's parts of it."""
+    parts = list(model) if isinstance(model, list | tuple) else [model]
+    if not parts or not all(isinstance(part, nn.Module) for part in parts):
+        raise TypeError(
+            f"Monitor takes the model first: a torch.nn.Module, or a list of a rank's parts. Got {model!r:.60}."
+        )
+    return parts[0] if len(parts) == 1 else nn.ModuleList(parts)
 
 
 def check_layers(layers: Layers, config: MetricsConfig, topology: Topology) -> None:
@@ -26,7 +38,7 @@ def check_layers(layers: Layers, config: MetricsConfig, topology: Topology) -> N
         warnings.warn(
             f"internal-metrics: found no attention layer and no router in {type(layers.root).__name__}, so only "
             "its weights, gradients and outputs are watched. See register_attention() and register_router().",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -41,6 +42,10 @@ def cuda(monkeypatch):
 
 def set_gradient(model):
     model.weight.grad = torch.tensor([[3.0, 4.0]])
+
+
+def listener(on_final):
+    return mock.Mock(gradients_final=on_final, put_off_gradients=lambda: False)
 
 
 def norm(monitor):
@@ -105,8 +110,8 @@ def test_gradients_are_not_read_again_after_a_clipping_of_the_users_own(model, b
 def test_a_replay_after_an_eager_micro_batch_adds_to_the_gradients(model, cuda):
     seen, training = [], Training(model, None, None)
     training.begin_step()
-    training.watch_gradients(lambda: seen.append(model.weight.grad.norm().item()))
-    training.model_returned([output := model(torch.tensor([[3.0, 4.0]]))])
+    training.watch_gradients(listener(lambda: seen.append(model.weight.grad.norm().item())))
+    training.model_returned([output := model(torch.tensor([[3.0, 4.0]]))], [])
     output.sum().backward()
     torch.cuda.CUDAGraph.replay(lambda: model.weight.grad.mul_(2))
     nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=False)
@@ -139,9 +144,9 @@ def test_nothing_is_read_during_a_capture(model, cuda):
     optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []
     training = Training(model, optimizer, None)
     training.begin_step()
-    training.watch_gradients(lambda: seen.append("read"))
+    training.watch_gradients(listener(lambda: seen.append("read")))
     cuda["capturing"] = True
-    training.model_returned([output := model(torch.ones(1, 2))])
+    training.model_returned([output := model(torch.ones(1, 2))], [])
     output.sum().backward()
     nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=False)
     optimizer.step()
@@ -166,6 +171,7 @@ def test_an_optimizer_has_stepped_only_with_a_gradient(model, closure):
         assert training.optimizer_stepped == expected
         training.release()
         assert not training.optimizer_stepped
+    training.close()
 
 
 class Whole(torch.optim.SGD):
@@ -186,7 +192,7 @@ def test_the_optimizer_can_be_copied_and_is_left_without_hooks(model, cls):
         for other in (copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
             other.param_groups[0]["params"][0].grad = torch.ones(1, 2)
             other.step()
-        assert not monitor._collector.context.training.optimizer_stepped
+        assert not monitor._run.collector.context.training.optimizer_stepped
         assert optimizer._optimizer_step_pre_hooks
     assert not optimizer._optimizer_step_pre_hooks | optimizer._optimizer_step_post_hooks
 

@@ -113,12 +113,12 @@ def traffic(folder, layers):
 
     def count(action):
         read.reset_mock()
-        with profile(activities=[ProfilerActivity.CPU]) as seen, counted("tolist"), counted("numpy"):
+        reduce = mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce)
+        with profile(activities=[ProfilerActivity.CPU]) as seen, counted("tolist"), counted("numpy"), reduce as ours:
             action()
         names = [event.name for event in seen.events()]
-        return sum(name.startswith("c10d::") for name in names), names.count(
-            "aten::_local_scalar_dense"
-        ) + read.call_count
+        assert not [name for name in names if name.startswith("c10d::")]  # none on the training's own group
+        return ours.call_count, names.count("aten::_local_scalar_dense") + read.call_count
 
     def step():
         with monitor.step():

@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from internal_metrics.distributed.exchange import Exchange
 from internal_metrics.distributed.reduction import Reducer
 from internal_metrics.distributed.statistics import Key, Merge, Stats
 from internal_metrics.distributed.topology import Topology
@@ -22,7 +23,7 @@ NUMBERS = st.one_of(st.integers(-(2**20), 2**20).map(float), st.sampled_from([ma
 
 @settings(derandomize=True, deadline=None, database=None)
 def reduced(stats):
-    return Reducer(Topology(), CPU, {}).reduce(stats, Window([], CPU).take(wait=False)).read()[0]
+    return Reducer(Topology(), Exchange(), {}).reduce(stats, Window([], CPU).take(wait=False), None).read()[0]
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), NUMBERS, st.booleans()), min_size=1))

@@ -89,7 +89,7 @@ def on_gpus(monkeypatch, *gpus, **fields):
     ):
         for index in range(2):
             output = SimpleNamespace(device=torch.device("cuda", index % len(gpus)), shape=(1, 10, 32))
-            monitor._collector.observe(BlockEvent(f"transformer.h.{index}", Batch(is_training=True), output, None))
+            monitor._run.collector.observe(BlockEvent(f"transformer.h.{index}", Batch(is_training=True), output, None))
     return monitor.latest(), monitor.coverage()
 
 

@@ -1,0 +1,18 @@
+"""What `torch.distributed` keeps of its default process group."""
+
+import datetime
+from typing import Any
+
+import torch.distributed as dist
+
+
+def default_store() -> Any:
+    """The store through which the ranks met."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def default_timeout() -> datetime.timedelta:
+    """How long the training's own collectives wait for a rank."""
+    group = dist.distributed_c10d._get_default_group()
+    options = [getattr(group._get_backend(device), "options", None) for device in group._device_types]
+    return min((each._timeout for each in options if each is not None), default=datetime.timedelta(minutes=10))

@@ -1,0 +1,432 @@
+"""One monitored run: takes the hooks, the collector and the recorder through each step, and contains their failures."""
+
+import contextlib
+import functools
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..adapters.training import Training
+from ..alerts import RuleFunction
+from ..config import MetricsConfig
+from ..distributed.exchange import HISTORY, Exchange, Label, Mismatch, OutOfStep
+from ..distributed.reduction import Reduced
+from ..distributed.statistics import Key
+from ..distributed.topology import Topology
+from ..distributed.window import Row
+from ..hooks.compat.tree import ModuleTree
+from ..hooks.cuda_graphs import before_each_capture
+from ..hooks.discovery.layers import Layers, find_layers
+from ..hooks.events import LossEvent
+from ..hooks.faults import reraise_if_users
+from ..hooks.tracer import Tracer
+from ..metrics.custom import Metric
+from ..record import Alert, Sink
+from ..sinks.group import SinkGroup
+from .collector import Collector
+from .logged import Logbook, as_number
+from .norm_check import NormCheck
+from .recorder import Recorder
+from .replays import ReplayCheck
+from .side_files import SideFiles
+from .startup import check_layers
+from .step_count import StepCount
+
+Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
+
+
+def contained(method: Callable[Concatenate["Run", Arguments], Result]) -> Callable[..., Result | None]:
+    """A method that warns once and gives None where it would raise, unless the run is strict."""
+
+    @functools.wraps(method)
+    def call(run: "Run", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
+        try:
+            return method(run, *args, **kwargs)
+        except Exception as error:
+            run.report(error)
+            return None
+
+    return call
+
+
+def essential(method: Callable[Concatenate["Run", Arguments], None]) -> Callable[..., None]:
+    """Like `contained`, for a method without which the steps cannot be counted: its failure disables the run."""
+
+    @functools.wraps(method)
+    def call(run: "Run", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        try:
+            method(run, *args, **kwargs)
+        except Exception as error:
+            run.report(error, disable=True)
+
+    return call
+
+
+class Run:
+    """What a `Monitor` does once its arguments are checked. Building it is a collective.
+
+    A failure in a step's own machinery costs that step's values. One that would put the ranks out of step disables
+    the whole run, since a number from some of the ranks would be a wrong number.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        config: MetricsConfig,
+        training: Training,
+        topology: Topology,
+        sinks: Sequence[Sink],
+        metrics: Sequence[Metric],
+        rules: Sequence[RuleFunction],
+    ) -> None:
+        self._model, self._config, self._training, self._topology = model, config, training, topology
+        self.count, self.is_main_rank = StepCount(config.interval), topology.rank == 0
+        self._advised: set[str] = set()
+        self._failure: str | None = None  # of the open step
+        self._alerts: list[Alert] = []  # that `on_alert` has yet to hear of
+        self._may_act = self._is_open = True
+        self._clock_restarted = False
+        self._exchange, self._norms = Exchange(), NormCheck(self.advise)
+        self._exchange.connect()
+        if self.disabled:  # set up as one rank, so that no collective is tried
+            topology = Topology()
+        layers, self._tree = find_layers(model), ModuleTree(model)
+        check_layers(layers, config, topology)
+        self._side_files = SideFiles(sinks, self._topology.rank, config.save_rows)
+        rows, names = self._side_files.recent_rows, [rule.__name__ for rule in rules]
+        self.collector = Collector(
+            layers, config, topology, training, self._exchange, self.advise, metrics, rows, names
+        )
+        catalog = self.collector.catalog
+        group = SinkGroup(sinks if self.is_main_rank else [], strict=config.strict, catalog=catalog)
+        self.recorder = Recorder(config, group, self.is_main_rank, catalog, rules, self._side_files.save_rows)
+        self._logbook = Logbook(catalog.trainer_names)
+        self._hook(layers)
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(before_each_capture(lambda: self.finish_pending(flush=False)))
+        training.on_update_outside = self._count_raised_step
+        self._detach_if_disabled()
+
+    @property
+    def disabled(self) -> str | None:
+        """Why nothing more is measured in this run."""
+        return self._exchange.failure
+
+    @essential
+    def begin_step(self, last: bool) -> None:
+        """Before the step's first forward pass."""
+        self._count_raised_step()
+        self.count.begin(last=last, updated_since=self._training.has_updated)
+        self._failure = None
+        try:
+            if not self._detach_if_disabled():
+                self._begin_step()
+        except BaseException as error:
+            self._lose_step(error)
+
+    @essential
+    def end_step(self) -> None:
+        """After the optimizer."""
+        try:
+            if not self._failure and not self.disabled:
+                self._end_step()
+        except BaseException as error:
+            self._lose_step(error)
+        self._count_step()
+
+    @essential
+    def abandon_step(self) -> None:
+        """The user's code has raised."""
+        self.count.abandon()
+        self._flush_probes()  # if the run ends here, they may show why
+        self._release()
+
+    @contained
+    def log(self, name: str, number: Tensor | float) -> None:
+        """A number of the user's, inside a step."""
+        if name != "loss":
+            self._logbook.add(name, number)
+        elif self.tracer.channel.in_step:
+            self.collector.observe(LossEvent("", number, "log"))
+
+    @contained
+    def log_from_trainer(self, values: Mapping[str, Any]) -> None:
+        """A trainer's numbers, for the open step or else for the one that ended."""
+        in_step, window = self.count.is_open, self.collector.context.window
+        if self.tracer.channel.in_step and (loss := as_number(values.get("loss"))) is not None:
+            self.collector.observe(LossEvent("", loss, "trainer"))
+        if not self._is_open or self.disabled:
+            return
+        if self.is_main_rank and (norm := as_number(values.get("grad_norm"))) is not None:
+            self.recorder.submit(functools.partial(self._norms.add_theirs, self.count.done + in_step, norm))
+        numbers = self._logbook.from_trainer(values)
+        if numbers and not window.log(numbers, None if in_step else self.count.done):
+            self.recorder.submit(functools.partial(self.recorder.amend, self.count.done, numbers))
+        self.recorder.keep_up()
+
+    @contained
+    def restart_clock(self) -> None:
+        """Leave the time since the last step out of the next one's."""
+        if not self.count.is_open:
+            self.collector.context.clock.restart()
+            self._clock_restarted = True
+
+    @contained
+    def read_gradients(self) -> None:
+        """The user says that they are final."""
+        self.collector.gradients_final()
+
+    @contained
+    def finish_pending(self, *, flush: bool) -> None:
+        """Wait for the records, and with `flush` for a while for the sinks."""
+        self._count_raised_step()
+        self.recorder.collect()
+        if flush:
+            self.recorder.sinks.flush(timeout=5)
+            self.recorder.sinks.raise_pending()
+
+    @contained
+    def take_alerts(self) -> list[Alert]:
+        """Wait for the record, and give the alerts that all ranks can act on now."""
+        self.recorder.collect()
+        alerts, self._alerts = (self._alerts, []) if self._may_act else ([], self._alerts)
+        return alerts
+
+    @contained
+    def state_dict(self) -> dict[str, Any]:
+        """The state of the metrics, the rules and the sinks."""
+        self.finish_pending(flush=False)
+        if self._is_open:
+            self._hold_window()  # so that a resume loses no history
+        self.collector.context.clock.skip_wait()
+        metrics = self.collector.state_dict()
+        self._warn_if_disabled()
+        return {**metrics, "alerts": self.recorder.alerts.state_dict(), "sinks": self.recorder.sinks.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from a state whose step and format have been checked."""
+        self.recorder.collect()
+        self.count.restart(state["step"])
+        self._training.forget_update()
+        self._alerts = []
+        self.recorder.forget()
+        self.collector.load_state_dict(state)
+        if "alerts" in state:
+            self.recorder.alerts.load_state_dict(state["alerts"])
+        else:
+            self.recorder.alerts.reset()
+        self.recorder.sinks.resume(state["step"], state.get("sinks"))
+
+    @contained
+    def close(self, error: bool) -> list[Alert]:
+        """Detach and write what is pending, without a collective. Gives the alerts that are left for `on_alert`."""
+        self._is_open, self._training.on_update_outside = False, None
+        with contextlib.ExitStack() as stack:  # runs them all, last first, whichever raises
+            for action in (self.recorder.close, self._exchange.close, self._patches.close, self._detach):
+                stack.callback(self._try, action)
+            if self.count.is_open:
+                self.abandon_step()
+            self._try(self.recorder.collect)
+            return [*self._alerts, *self._finish(error or self.count.raised)]
+
+    def advise(self, message: str, topic: str | None = None) -> None:
+        """Warn, once for each topic."""
+        if (topic or message) not in self._advised:
+            self._advised.add(topic or message)
+            warnings.warn(f"internal-metrics: {message}.", stacklevel=4)
+
+    def report(self, error: Exception, *, disable: bool = False) -> None:
+        """Warn of a failure of our own, or raise it if it is the user's or the run is strict."""
+        reraise_if_users(error)
+        if self._config.strict:
+            raise error
+        if disable:
+            self._exchange.fail(f"the monitor failed on rank {self._topology.rank} ({_described(error)})")
+            self._detach()
+        self.advise(
+            f"the monitor failed near step {self.count.done + self.count.is_open} ({_described(error)}), so some "
+            "values are missing. Training goes on; strict=True raises instead",
+            f"failure {type(error)}",
+        )
+
+    def _hook(self, layers: Layers) -> None:
+        self.tracer = Tracer(
+            layers, self.collector.interests(), self.collector, self.advise, self._config.adjust_dynamo
+        )
+        self._replays = ReplayCheck(self.tracer.channel, self.collector)
+        self._is_hooked = True
+
+    def _detach(self) -> None:
+        if self._is_hooked:
+            self._is_hooked = False
+            self._try(self.collector.close)
+            self._try(self.tracer.close)
+
+    def _detach_if_disabled(self) -> bool:
+        if self.disabled:
+            self._detach()
+            self._warn_if_disabled()
+        return bool(self.disabled)
+
+    def _warn_if_disabled(self) -> None:
+        if self.disabled and self._config.strict and self._is_open:
+            raise RuntimeError(f"internal-metrics: {self.disabled}.")
+        if self.disabled:
+            self.advise(f"{self.disabled}. The monitor has stopped, and training goes on", "disabled")
+
+    def _begin_step(self) -> None:
+        if self.tracer.channel.saw_evaluation and not self._clock_restarted:
+            self.collector.context.clock.skip_wait()
+        if self._tree.has_changed():
+            self._follow_model()
+        if not self._detach_if_disabled():
+            self.collector.begin_step(self.count.done + 1, self.count.sampled)
+            self.tracer.begin_step(self.count.sampled)
+
+    def _follow_model(self) -> None:
+        if self._topology.pipeline.size > 1:
+            self._exchange.fail(
+                "a pipeline stage's modules have changed, which the other stages cannot be told. Close the monitor "
+                "before the change, and build another after it"
+            )
+            return
+        try:
+            self.recorder.collect()
+            before, layers = self.collector.context.layers, find_layers(self._model)
+            self.collector.follow(layers, self._hold_window)
+            if layers != before:
+                self.tracer.close()
+                self._hook(layers)
+            self._tree = ModuleTree(self._model)
+        except Exception as error:
+            reraise_if_users(error)
+            self._exchange.fail(f"the model's modules have changed, and could not be followed ({_described(error)})")
+
+    def _end_step(self) -> None:
+        try:
+            self.tracer.flush_probes()
+            self.tracer.count_batches()
+            self._replays.check_step()
+            ran_the_model = self.tracer.channel.saw_forward
+        finally:
+            self.tracer.end_step()
+        self.collector.end_step(self._logbook.take(self.collector.context.stats.device), ran_the_model)
+
+    def _lose_step(self, error: BaseException) -> None:
+        """The step goes on without us. An exception that must pass leaves it as one that raised."""
+        self._failure = f"the monitor failed in this step ({_described(error)})"
+        try:
+            if not isinstance(error, Exception):
+                raise error
+            self.report(error)
+        except BaseException:
+            self.count.abandon()
+            raise
+        finally:
+            self._release()
+
+    def _release(self) -> None:
+        self._try(self.tracer.end_step)
+        self._try(self.collector.release)
+        self._try(self._logbook.clear)
+
+    @contained
+    def _flush_probes(self) -> None:
+        self.tracer.flush_probes()
+
+    @contained
+    def _try(self, action: Callable[[], object]) -> None:
+        action()
+
+    @essential
+    def _count_raised_step(self) -> None:
+        """If this rank's optimizer ran although its step raised, the other ranks have completed that step."""
+        if self.count.raised and self._topology.world > 1 and self._training.has_updated and self._is_open:
+            self._failure = "the step raised on this rank"
+            self._count_step()
+
+    def _count_step(self) -> None:
+        """Every rank that counts a sampled step takes part in its exchange, or else hangs up."""
+        label = self.count.end(updated=self._training.has_updated)
+        self.collector.context.steps_done, self._clock_restarted = label.step, False
+        self._training.forget_update()
+        reduced = None if self.disabled else self._reduce(label)
+        if self.count.sampled and not self.disabled:
+            self.recorder.submit(functools.partial(self._publish, label, reduced))
+            self._try(self.recorder.keep_up)
+
+    @contained
+    def _reduce(self, label: Label) -> Reduced | None:
+        if self._failure:
+            self.collector.skip_step(label.step, self.count.sampled, self._failure, trained=not label.late)
+        return self.collector.reduce(label) if self.count.sampled else None
+
+    def _publish(self, label: Label, reduced: Reduced | None) -> None:
+        """On the recorder's thread."""
+        self._may_act = False
+        if (values := self._read(label, reduced)) is not None and reduced is not None:
+            record, facts = self.collector.assemble(label.step, *values, self.recorder.unrecorded)
+            self._norms.add_ours(facts.steps)
+            self.recorder.publish(record, facts)
+            if self._config.on_alert != "warn" and self.recorder.latest is not None:
+                self._alerts, self._may_act = [*self._alerts, *self.recorder.latest["alerts"]], not reduced.is_late
+
+    def _read(self, label: Label, reduced: Reduced | None) -> tuple[dict[Key, list[float]], list[Row]] | None:
+        """Exchange with the other ranks. Without `reduced`, tell them that we have nothing."""
+        try:
+            if reduced is not None:
+                return reduced.read()
+            self._exchange.reduce(label, *torch.zeros(2, 0, dtype=torch.float64, device="cpu"))
+        except OutOfStep:
+            self._warn_if_disabled()
+        except Mismatch:
+            raise
+        except BaseException as error:
+            if self._topology.world > 1:
+                self._exchange.fail(f"rank {self._topology.rank} failed at step {label.step} ({_described(error)})")
+            raise
+        return None
+
+    @contained
+    def _hold_window(self) -> None:
+        """Reduce and judge the steps since the last sample, on the training thread."""
+        if self.collector.context.window and not self.disabled:
+            label = Label(HISTORY, self.count.done)
+            reduced = self._reduce_window(label)
+            if (values := self._read(label, reduced)) is not None:
+                steps = self.collector.read_steps(values[1])
+                self._norms.add_ours(steps)
+                self.recorder.hold(steps)
+
+    @contained
+    def _reduce_window(self, label: Label) -> Reduced:
+        return self.collector.reduce_window(label)
+
+    def _finish(self, error: bool) -> list[Alert]:
+        """Judge and write the steps since the last sample, from what this rank knows."""
+        collector, topology = self.collector, self._topology
+        try:
+            completed = len(collector.context.window)
+            if self.count.raised and not self.disabled:
+                collector.keep_unfinished_step()
+            steps = collector.read_steps(collector.reduce_window(None).read()[1]) if collector.context.window else []
+            facts = collector.step_facts([step.as_seen_by_one_of(topology.stage_ranks) for step in steps])
+            alerts, last = self.recorder.finish(
+                self.count.done, facts, completed=completed, alone=topology.world > 1, error=error
+            )
+            if topology.rank and steps:
+                self._side_files.save_window(last)
+        except Exception as failure:  # after a CUDA error, say, which must not hide the run's own exception
+            reraise_if_users(failure)
+            if self._config.strict and not error:
+                raise
+            self.advise(f"the last steps were lost ({_described(failure)})")
+            return []
+        return alerts
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
