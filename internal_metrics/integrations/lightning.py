@@ -1,5 +1,6 @@
 """The callback for Lightning."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,14 +9,17 @@ from torch import Tensor
 from ..extras import require
 from ..hooks.compat.libraries import skip_lightning_checkpoints
 from ..hooks.discovery.wrappers import class_names
-from .base import CallbackBase
+from .base import CallbackBase, guarded
+from .meeting import all_ranks_meet
 
 require("lightning.pytorch", "lightning", "The Lightning callback")
 from lightning.pytorch import Callback  # noqa: E402
 
+_RUNS = itertools.count()
+
 
 class InternalMetricsCallback(CallbackBase, Callback):
-    """Logs internal metrics to the Trainer's TensorBoard and W&B loggers, and to a run file under its root folder.
+    """Logs internal metrics to the Trainer's loggers, and to a run file under its root folder.
 
     A step is one round of gradient accumulation. The history gets the mean of the losses that `training_step` returned
     in it, and the values of `self.log`.
@@ -40,9 +44,15 @@ class InternalMetricsCallback(CallbackBase, Callback):
     """
 
     _loaded: dict[str, Any] | None = None
-    _in_step = _running = False
+    _trainer: Any = None
+    """The Trainer, while a run is monitored."""
+    _in_step = _gradients_read = False
+    _steps = _run_number = 0
     _copied: Mapping[str, Any] | None = None
     """Lightning's logged values as they were last seen."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_trainer": None}
 
     @property
     def state_key(self) -> str:
@@ -51,9 +61,10 @@ class InternalMetricsCallback(CallbackBase, Callback):
 
     def state_dict(self) -> dict[str, Any]:
         """The monitor's state. Lightning asks on all ranks."""
-        if self.monitor is not None and self._running:
-            return self.monitor.state_dict() | {"global_step": self._global_step}
-        return self._loaded or {}
+        if self._trainer is None:
+            return self._loaded or {}
+        state = self._current_state() or self._state_of_one_rank(self._steps)
+        return state | {"global_step": self._global_step}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Keep a checkpoint's state for the monitor that is about to start."""
@@ -64,25 +75,28 @@ class InternalMetricsCallback(CallbackBase, Callback):
         self._stop()
         self._global_step = trainer.global_step
         # global_step counts every optimizer's every step, so it is ours only in the usual case.
-        state = self._loaded if self._loaded and self._loaded.get("global_step") == trainer.global_step else None
-        step = state["step"] if state else trainer.global_step // max(1, len(trainer.optimizers))
+        state = self._loaded or {}
+        matches = state.get("global_step") == trainer.global_step
+        self._steps = state["step"] if matches else trainer.global_step // max(1, len(trainer.optimizers))
         self._start(
             trainer.strategy.model,
             trainer.default_root_dir,
             trainer.is_global_zero,
             trainer.loggers,
-            step,
-            state,
+            self._steps,
+            state if matches else {"sinks": state.get("sinks", {})},
             mesh=getattr(trainer.strategy, "device_mesh", None) if _has_named_mesh(trainer.strategy) else None,
             optimizer=trainer.optimizers,
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             is_last_backward=lambda: False,  # on_after_backward reads the gradients
         )
-        self._running, self._in_step = True, False
+        self._trainer, self._in_step, self._run_number = trainer, False, next(_RUNS)
 
+    @guarded
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         """Begin a step with its first micro-batch."""
         assert self.monitor is not None
+        self._gradients_read = False
         if not self._in_step:
             self._copy_new_logs(trainer)
             self._in_step, self._global_step = True, trainer.global_step
@@ -91,55 +105,104 @@ class InternalMetricsCallback(CallbackBase, Callback):
             last_step = 0 < trainer.max_steps <= trainer.global_step + len(trainer.optimizers)
             self.monitor.begin_step(last=last_step or (ends_epoch and last_epoch))
 
+    @guarded
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         """Read the gradients of the step's last micro-batch, before they are clipped."""
         done, every = trainer.fit_loop.epoch_loop.batch_progress.current.ready, trainer.accumulate_grad_batches
-        deepspeed = "DeepSpeedStrategy" in class_names(trainer.strategy)
-        if self.monitor is not None and not deepspeed and (done % every == 0 or trainer.is_last_batch):
-            self.monitor.read_gradients()
+        if done % every == 0 or trainer.is_last_batch:
+            self._read_gradients(trainer)
 
+    @guarded
+    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
+        """Read the earlier micro-batches' gradients if the last one was skipped."""
+        if not self._gradients_read and trainer.accumulate_grad_batches > 1:
+            self._read_gradients(trainer)
+
+    @guarded
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         """Take the loss. Once an optimizer has stepped, end the step and do what its alerts ask."""
+        assert self.monitor is not None
+        if self._in_step:
+            self._take_loss(trainer, pl_module, outputs)
+            self._end_step_if_over(trainer)
+        if self._in_step:
+            return
+        trainer.should_stop |= self.monitor.should_stop
+        if self.monitor.stopped_on_nonfinite:
+            skip_lightning_checkpoints(trainer)
+        if self.monitor.should_save:
+            folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
+            try:
+                trainer.save_checkpoint(f"{folder}/alert-step={trainer.global_step}.ckpt")
+            except OSError:
+                trainer.strategy.barrier()  # the one that ends `save_checkpoint`, where the other ranks wait
+                raise
+        self._deliver()
+
+    @guarded
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        """Add the validation's metrics to the history, and leave its time out."""
+        if self._trainer is not None:
+            self._copy_new_logs(trainer)
+            self._deliver()
+            self._restart_clock()
+
+    @guarded
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        """Write the last steps and detach, keeping the state for a later checkpoint or a second `fit`."""
+        try:
+            self._copy_new_logs(trainer)
+            self._loaded = self.state_dict()
+        finally:
+            self._stop()
+
+    @guarded
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        """Detach, keeping the state for a checkpoint that is saved because of the exception, such as SIGTERM's."""
+        try:
+            if self._trainer is not None:
+                self._loaded = self._state_of_one_rank(self._steps) | {"global_step": self._global_step}
+                if all_ranks_meet(f"{self._run_number}/{trainer.global_step}"):  # one rank may have raised alone
+                    self._loaded = self.state_dict()
+        finally:
+            self._stop(error=True)
+
+    @guarded
+    def _current_state(self) -> dict[str, Any] | None:
+        assert self.monitor is not None
+        self._end_step_if_over(self._trainer)  # a callback ahead of this one may be saving
+        return self.monitor.state_dict()
+
+    def _read_gradients(self, trainer: Any) -> None:
+        self._gradients_read = True
+        if self.monitor is not None and "DeepSpeedStrategy" not in class_names(trainer.strategy):
+            self.monitor.read_gradients()
+
+    @guarded
+    def _take_loss(self, trainer: Any, pl_module: Any, outputs: Any) -> None:
         assert self.monitor is not None
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
         if loss is None and not pl_module.automatic_optimization:
             loss = trainer.logged_metrics.get("loss")
         if isinstance(loss, Tensor):  # Lightning has divided it by the number of micro-batches
             self.monitor.log_from_trainer({"loss": loss.detach() * trainer.accumulate_grad_batches})
-        if trainer.global_step == self._global_step:
-            return
-        self._in_step, self._global_step = False, trainer.global_step
-        self.monitor.end_step()
-        trainer.should_stop |= self.monitor.should_stop
-        if self.monitor.stopped_on_nonfinite:
-            skip_lightning_checkpoints(trainer)
-        if self.monitor.should_save:
-            folder = getattr(trainer.checkpoint_callback, "dirpath", None) or trainer.default_root_dir
-            trainer.save_checkpoint(f"{folder}/alert-step={trainer.global_step}.ckpt")
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        """Add the validation's metrics to the history, and leave its time out."""
-        if self._running:
-            self._copy_new_logs(trainer)
-            self._restart_clock()
+    def _end_step_if_over(self, trainer: Any) -> None:
+        assert self.monitor is not None
+        if self._in_step and trainer.global_step != self._global_step:
+            self._in_step, self._global_step, self._steps = False, trainer.global_step, self._steps + 1
+            self.monitor.end_step()
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        """Write the last steps and detach, keeping the state for a later checkpoint or a second `fit`."""
-        self._copy_new_logs(trainer)
-        self._loaded = self.state_dict()
-        self._stop()
-
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        """Detach."""
-        self._stop(error=True)
-
+    @guarded
     def _copy_new_logs(self, trainer: Any) -> None:
         """Called after a step, when all hooks have logged. Lightning keeps old values, as the very same tensors."""
         before, self._copied = self._copied or {}, dict(trainer.logged_metrics)
-        self._copy_logs({name: value for name, value in self._copied.items() if value is not before.get(name)})
+        new = {name: value for name, value in self._copied.items() if value is not before.get(name)}
+        new.pop("grad_norm", None)  # Lightning has no norm of its own, and a user's may be taken after clipping
+        self._copy_logs(new)
 
     def _stop(self, *, error: bool = False) -> None:
-        self._running, self._copied = False, None
+        self._trainer = self._copied = None
         super()._stop(error=error)
 
 

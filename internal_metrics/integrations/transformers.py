@@ -11,7 +11,9 @@ from torch import Tensor
 
 from ..extras import require
 from ..hooks.compat.patching import intercept
-from .base import CallbackBase
+from ..hooks.compat.trainers import checkpoint_method, loop_methods
+from .base import CallbackBase, guarded
+from .first_forward import before_training_forward
 
 require("transformers", "transformers", "InternalMetricsCallback")
 from transformers import Trainer, TrainerCallback  # noqa: E402
@@ -46,74 +48,103 @@ class InternalMetricsCallback(CallbackBase, TrainerCallback):
     """
 
     _patch: contextlib.ExitStack | None = None
+    _forward_hooks: contextlib.ExitStack | None = None
+    """They begin the steps, for as long as the trainer has sent no `on_step_begin`."""
+    _state: Any = None
+    """The Trainer's state, while a run is monitored."""
     _key = STATE_KEY
+    _in_step = False
+    _ended = _stored = -1
+    """The Trainer's step count when the monitor's step last ended, and when its state was last taken."""
     _losses: Sequence[Tensor] = ()
     """What `training_step` returned for each micro-batch. The Trainer scales them so that their sum is the loss."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_patch": None, "_losses": ()}
+        return {**super().__getstate__(), "_patch": None, "_forward_hooks": None, "_state": None, "_losses": ()}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Attach to the model as the Trainer has wrapped it."""
-        trainer = _calling_trainer()
-        callbacks = trainer.callback_handler.callbacks if trainer else [self]
-        position = [callback for callback in callbacks if isinstance(callback, InternalMetricsCallback)].index(self)
+        trainer, stock_loop = _calling_trainer()
+        callbacks = trainer.callback_handler.callbacks if trainer else []
+        ours = [callback for callback in callbacks if isinstance(callback, InternalMetricsCallback)]
+        position = ours.index(self) if self in ours else 0
         self._key = f"{STATE_KEY} {position + 1}" if position else STATE_KEY
+        # A subclass with a loop of its own may never have called Trainer.__init__.
+        model, accelerator = getattr(trainer, "model_wrapped", kwargs["model"]), getattr(trainer, "accelerator", None)
         self._start(
-            trainer.model_wrapped if trainer else kwargs["model"],
+            model,
             args.output_dir,
             state.is_world_process_zero,
             callbacks,
             state.global_step,
             state.stateful_callbacks.get(self._key),
-            mesh=getattr(trainer.accelerator, "torch_device_mesh", None) if trainer else None,
+            mesh=getattr(accelerator, "torch_device_mesh", None),
             optimizer=kwargs.get("optimizer"),
-            is_last_backward=(lambda: trainer.accelerator.sync_gradients) if trainer else None,
+            is_last_backward=(lambda: accelerator.sync_gradients) if accelerator else None,
         )
+        self._state, self._ended, self._stored = state, state.global_step, -1
+        self._patch = contextlib.ExitStack()
+        if not stock_loop:
+            self._forward_hooks = before_training_forward(model, self._begin_step)
         if trainer:
-            self._patch = contextlib.ExitStack()
-            self._patch.enter_context(intercept(_function_behind(trainer.training_step), self._training_step))
+            wrappers: list[tuple[Any, Callable[..., Any]]] = [
+                (trainer.training_step, self._training_step),
+                (checkpoint_method(trainer), functools.partial(self._save_checkpoint, trainer)),
+                *((method, self._stop_on_error) for method in loop_methods(trainer, stock_loop=stock_loop)),
+            ]
+            for method, wrapper in wrappers:
+                if function := _function_behind(method):
+                    self._patch.enter_context(intercept(function, wrapper))
 
+    @guarded
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Begin the monitor's step."""
-        assert self.monitor is not None
-        self._losses = ()
-        self.monitor.begin_step(last=state.global_step + 1 == state.max_steps)
+        self._remove_forward_hooks()
+        self._begin_step()
 
+    @guarded
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """End the monitor's step, and do what its alerts ask."""
-        assert self.monitor is not None
-        if self._losses:
-            self.monitor.log_from_trainer({"loss": sum(self._losses[1:], self._losses[0])})
-        self.monitor.end_step()
+        if self.monitor is None or self._state is None:
+            self._warn_once("the trainer went on after an exception, and the rest of the run is not measured", "over")
+            return
+        if self._in_step or self._ended != state.global_step:
+            self._end_step()
         control.should_save |= self.monitor.should_save
         control.should_training_stop |= self.monitor.should_stop
         self._before_saving(state, control)
+        self._deliver()
 
+    @guarded
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Get ready for a checkpoint, and let the last records reach the loggers before the Trainer closes them."""
-        assert self.monitor is not None
+        """Get ready for a checkpoint."""
         self._before_saving(state, control)
-        if control.should_training_stop:
-            self.monitor.state_dict()  # reduces the steps since the last sample
-            self.monitor.latest()
 
+    @guarded
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         """Add what the Trainer logs to the history, except its closing summary of the whole run."""
-        if logs and not ("train_loss" in logs and "total_flos" in logs):
+        if self._state is None:
+            return
+        if logs and "train_loss" in logs and "total_flos" in logs:
+            self._catch_up()  # the trackers end their runs before our `on_train_end`
+        elif logs:
             self._copy_logs(logs)
+        self._deliver()
         self._restart_clock()
 
+    @guarded
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Leave the evaluation out of the next step's time."""
         self._restart_clock()
 
+    @guarded
     def on_predict(self, args: Any, state: Any, control: Any, metrics: Any = None, **kwargs: Any) -> None:
         """Leave a prediction during training out of the next step's time."""
         self._restart_clock()
 
+    @guarded
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        """Add the state to a checkpoint that was decided on after this callback's turn, and restart the clock."""
+        """Add the state to a checkpoint that the trainer wrote in a way of its own, and restart the clock."""
         if self._store_state(state) and args.should_save:
             path = Path(args.output_dir, f"checkpoint-{state.global_step}", "trainer_state.json")
             if path.exists():
@@ -121,56 +152,116 @@ class InternalMetricsCallback(CallbackBase, TrainerCallback):
                 path.with_suffix(".tmp").replace(path)
         self._restart_clock()
 
+    @guarded
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Write the last steps, and detach."""
-        assert self.monitor is not None
         try:
-            self.monitor.state_dict()  # reduces them over ranks, which closing does not
+            self._catch_up()
         finally:
             self._stop()
 
-    def _before_saving(self, state: Any, control: Any) -> None:
+    @guarded
+    def _begin_step(self) -> None:
+        if self.monitor is not None and self._state is not None and not self._in_step:
+            self._losses = ()
+            self.monitor.begin_step(last=self._state.global_step + 1 == self._state.max_steps)
+            self._in_step = True
+
+    def _end_step(self) -> None:
         assert self.monitor is not None
-        control.should_save &= not self.monitor.stopped_on_nonfinite
+        if not self._in_step:  # an empty step keeps our count with the trainer's
+            self._warn_once(
+                "a step ended whose beginning was not seen, so it is not measured. In a loop of your own, call "
+                "callback_handler.on_step_begin before each step",
+                "no beginning",
+            )
+            self._begin_step()
+        self._in_step, self._ended = False, self._state.global_step
+        try:
+            if self._losses:
+                self.monitor.log_from_trainer({"loss": sum(self._losses[1:], self._losses[0])})
+        finally:
+            self.monitor.end_step()
+
+    def _catch_up(self) -> None:
+        if self.monitor is not None and self._state is not None:
+            self.monitor.state_dict()  # reduces the steps since the last sample over ranks, which closing does not
+            self.monitor.latest()
+
+    def _before_saving(self, state: Any, control: Any) -> None:
+        if self.monitor is not None:
+            control.should_save &= not self.monitor.stopped_on_nonfinite
         if control.should_save:
             self._store_state(state)
 
     def _store_state(self, state: Any) -> bool:
-        """Put the monitor's state into the Trainer's, unless it is there."""
-        if self.monitor is None or state.stateful_callbacks.get(self._key, {}).get("step") == state.global_step:
+        """Put the monitor's state into the Trainer's, unless it is there. All ranks call this together."""
+        if self.monitor is None or self._state is None or self._stored == state.global_step:
             return False
+        self._stored = state.global_step
         state.stateful_callbacks[self._key] = self.monitor.state_dict()
         return True
 
-    def _training_step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """The Trainer tells callbacks nothing of a step's own loss, of an exception or of Ctrl-C."""
-        try:
-            loss = training_step(*args, **kwargs)
-        except BaseException:
-            self._stop(error=True)
-            raise
+    @guarded
+    def _before_checkpoint(self, trainer: Any) -> None:
+        """After SIGTERM the Trainer saves with no event, even in mid-step. Its saving is a collective of all ranks."""
+        if self._in_step and self._ended != trainer.state.global_step:
+            self._end_step()
+        if self._store_state(trainer.state) and self.monitor is not None:
+            self.monitor.latest()  # waits for the sinks, since the process may be killed next
+            self._deliver()
+
+    def _save_checkpoint(self, trainer: Any, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self._before_checkpoint(trainer)
+        return save(*args, **kwargs)
+
+    def _training_step(self, training_step: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The Trainer tells callbacks nothing of a step's own loss."""
+        self._begin_step()
+        loss = training_step(*args, **kwargs)
         if isinstance(loss, Tensor):
             self._losses = [*self._losses, loss.detach()]
         return loss
 
+    def _stop_on_error(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Nor does it tell them of an exception or of Ctrl-C."""
+        try:
+            return method(*args, **kwargs)
+        except BaseException:
+            self._stop_after_error()
+            raise
+
+    @guarded
+    def _stop_after_error(self) -> None:
+        self._stop(error=True)
+
+    def _remove_forward_hooks(self) -> None:
+        if self._forward_hooks is not None:
+            self._forward_hooks.close()
+            self._forward_hooks = None
+
     def _stop(self, *, error: bool = False) -> None:
-        self._losses = ()
+        self._losses, self._state, self._in_step = (), None, False
+        self._remove_forward_hooks()
         if self._patch is not None:
             self._patch.close()
             self._patch = None
         super()._stop(error=error)
 
 
-def _calling_trainer() -> Any:
-    """Events carry neither the wrapped model nor the other callbacks, whose loggers we share."""
+def _calling_trainer() -> tuple[Any, bool]:
+    """The Trainer, and whether it runs transformers' own loop. Events carry neither it nor the other callbacks."""
     frame = inspect.currentframe()
     while frame is not None and not isinstance(frame.f_locals.get("self"), Trainer):
         frame = frame.f_back
-    return frame and frame.f_locals["self"]
+    if frame is None:
+        return None, False
+    return frame.f_locals["self"], frame.f_globals.get("__name__") == Trainer.__module__
 
 
 def _function_behind(step: Any) -> Any:
-    """The function or method that a call of `step` runs. Users also replace a method with a partial or an object."""
+    """The Python function or method that a call runs, if any. Users replace methods with partials and objects."""
     while isinstance(step, functools.partial):
         step = step.func
-    return step if inspect.isroutine(step) else step.__call__
+    step = step if step is None or inspect.isroutine(step) else step.__call__
+    return step if inspect.isfunction(getattr(step, "__func__", step)) else None

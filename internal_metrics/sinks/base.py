@@ -1,9 +1,11 @@
 """What the built-in sinks offer beyond `write` and `close`."""
 
+import contextlib
 import os
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +21,16 @@ class BuiltinSink(ABC):
     After `close()` it can serve another run.
     """
 
+    can_repeat_write = False
+    """Whether a write that failed can be made again without logging anything twice."""
     _catalog = Catalog()
 
     def use_catalog(self, catalog: Catalog) -> None:
         """Take the run's families and tag prefix. Called before `resume` and `write`."""
         self._catalog = catalog
+
+    def use_output_folder(self, folder: Path) -> None:  # noqa: B027
+        """Take the trainer's output folder. What a resumed run finds in it is its own past."""
 
     @abstractmethod
     def write(self, record: StepRecord) -> None:
@@ -49,6 +56,18 @@ class BuiltinSink(ABC):
 
     def resume(self, step: int, state: Mapping[str, Any] | None) -> None:  # noqa: B027
         """Carry on after `step`, superseding what was logged beyond it."""
+
+
+def append_whole(file: FileIO, content: bytes) -> None:
+    """Write all of `content` or none of it."""
+    written = 0
+    try:
+        while written < len(content):
+            written += file.write(content[written:])
+    except OSError:
+        with contextlib.suppress(OSError):
+            file.truncate(file.tell() - written)
+        raise
 
 
 def check_writable(folder: Path, sink: str) -> None:

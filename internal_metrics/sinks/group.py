@@ -9,26 +9,20 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 from ..catalog import Catalog
+from ..hooks.faults import reraise_if_users
 from ..record import Columns, Sink, StepRecord
 from ..steps import Step
 from .base import BuiltinSink
 from .jsonl import JsonlSink
+from .scalars import ScalarSink
 from .worker import SinkWorker
 
 TIMEOUT_SECONDS = 30.0
+_LOADERS = ("resume", "load_state_dict")
 logger = logging.getLogger("internal_metrics")
-
-
-@runtime_checkable
-class Resumable(Protocol):
-    """A sink that is saved in checkpoints."""
-
-    def state_dict(self) -> Any: ...
-
-    def resume(self, step: int, state: Any) -> None: ...
 
 
 def check_sinks(sinks: Iterable[Sink]) -> list[Sink]:
@@ -60,11 +54,12 @@ class SinkGroup:
         self._closed = False
         self._reported: dict[SinkWorker, str] = {}
         self._raised: set[SinkWorker] = set()
+        self._retried: set[SinkWorker] = set()
         self._unsaved: set[str] = set()
         self._workers: dict[str, SinkWorker] = {}
         seen: Counter[str] = Counter()
         for sink in sinks:
-            kind = type(sink).__name__
+            kind = sink.name if isinstance(sink, ScalarSink) else type(sink).__name__
             seen[kind] += 1
             self._workers[kind if seen[kind] == 1 else f"{kind} {seen[kind]}"] = SinkWorker(sink)
 
@@ -126,11 +121,12 @@ class SinkGroup:
                 worker.abandon()
         for name, worker in self._workers.items():
             missed = worker.offered - worker.written
-            if missed or worker.error is not None or not worker.finished:
+            recovered = worker in self._retried and not worker.disabled
+            if missed or (worker.error is not None and not recovered) or not worker.finished:
                 cause = "was too slow" if worker.finished else "did not finish in time"
                 cause = cause if worker.error is None else f"failed ({_describe(worker.error)})"
                 tally = f"{name} {cause}: {missed:,} of {worker.offered:,} records were dropped."
-                if worker in self._reported or (self._strict and worker.error is not None):
+                if worker in self._reported or worker in self._retried or (self._strict and worker.error is not None):
                     logger.warning("internal-metrics: %s", tally)
                 else:
                     self._warn(worker, tally)
@@ -139,13 +135,15 @@ class SinkGroup:
         """The state of each sink that can resume, as JSON values. A state that cannot be saved is left out."""
         states, deadline = {}, time.monotonic() + TIMEOUT_SECONDS
         for name, worker in self._workers.items():
-            if not isinstance(worker.sink, Resumable):
+            sink: Any = worker.sink
+            if not _is_resumable(sink):
                 continue
-            if not isinstance(worker.sink, BuiltinSink):  # a user's state may depend on the records written so far
+            if not isinstance(sink, BuiltinSink):  # a user's state may depend on the records written so far
                 worker.wait(deadline)
             try:
-                state = worker.sink.state_dict()
+                state = sink.state_dict()
             except Exception as error:
+                reraise_if_users(error)
                 if self._strict:
                     raise
                 self._warn_unsaved(name, f"failed ({_describe(error)}); strict=True raises instead")
@@ -153,27 +151,41 @@ class SinkGroup:
             try:
                 states[name] = json.loads(json.dumps(state))
             except (TypeError, ValueError, RecursionError) as error:
+                reraise_if_users(error)
                 self._warn_unsaved(name, f"is not JSON ({error}); return only dicts, lists, strings and numbers")
         return states
 
     def resume(self, step: int, state: Mapping[str, Any] | None) -> None:
         """Carry on after `step`. Waits, so that nothing which the trainer logs next is taken for superseded."""
         for name, worker in self._workers.items():
-            if isinstance(worker.sink, Resumable):
-                worker.call(partial(worker.sink.resume, step, copy.deepcopy((state or {}).get(name))))
+            sink: Any = worker.sink
+            saved = copy.deepcopy((state or {}).get(name))
+            if not _is_resumable(sink):
+                if any(hasattr(sink, method) for method in ("state_dict", *_LOADERS)):
+                    warnings.warn(
+                        f"internal-metrics: {name} is not resumed. It needs both state_dict() and resume(step, state).",
+                        stacklevel=3,
+                    )
+            elif hasattr(sink, "resume"):
+                worker.call(partial(sink.resume, step, saved))
+            elif saved is not None:
+                worker.call(partial(sink.load_state_dict, saved))
         self.flush()
 
     def _warn_of_trouble(self) -> None:
         for name, worker in self._workers.items():
             if worker in self._reported or self._closed:
                 continue
-            if worker.error is not None and not self._strict:
-                self._warn(
-                    worker,
-                    f"{name} failed ({_describe(worker.error)}) and is disabled. Training and the other sinks "
-                    "go on; strict=True raises instead.",
-                )
-            elif worker.overflowed:
+            error, disabled = worker.error, worker.disabled
+            if error is not None and not self._strict and (disabled or worker not in self._retried):
+                failure = f"{name} failed ({_describe(error)})"
+                others = "Training and the other sinks go on; strict=True raises instead."
+                if disabled:
+                    self._warn(worker, f"{failure} and is disabled. {others}")
+                else:
+                    self._retried.add(worker)
+                    warnings.warn(f"internal-metrics: {failure} and will be tried again. {others}", stacklevel=3)
+            elif worker.overflowed and worker not in self._retried:
                 self._warn(
                     worker,
                     f"{name} is not keeping up, so its oldest records are dropped. Training and the other sinks "
@@ -192,6 +204,10 @@ class SinkGroup:
     def _warn(self, worker: SinkWorker, message: str) -> None:
         if self._reported.setdefault(worker, message) is message:  # atomic: two threads may both see the trouble
             warnings.warn(f"internal-metrics: {message}", stacklevel=4)
+
+
+def _is_resumable(sink: Any) -> bool:
+    return hasattr(sink, "state_dict") and any(hasattr(sink, method) for method in _LOADERS)
 
 
 def _describe(error: BaseException) -> str:

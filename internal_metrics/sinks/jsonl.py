@@ -15,7 +15,7 @@ from typing import Any
 
 from ..record import Columns, StepRecord
 from ..steps import Step
-from .base import BuiltinSink, check_writable
+from .base import BuiltinSink, append_whole, check_writable
 from .run_file import FIRST_LINE_BYTES, check_header, header_lines, history_line, record_line, strict_json, window_line
 
 _NAMING = threading.Lock()  # a checkpoint may ask for the file's name while the first record is being written
@@ -31,6 +31,9 @@ class JsonlSink(BuiltinSink):
     Example:
         `Monitor(model, sinks=[JsonlSink("runs/a")])`
     """
+
+    can_repeat_write = True
+    _has_header = False
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         path = Path(path).expanduser().absolute()
@@ -48,12 +51,12 @@ class JsonlSink(BuiltinSink):
         return {"file": self._path().name}
 
     def resume(self, step: int, state: Mapping[str, Any] | None) -> None:
-        self.close()
-        if state and not self._given_name:
-            self._name = Path(state["file"]).name
-        if self._path().is_file():
-            _repair_end(self._path())
-        self._open(resumed_from=step)
+        self._close_file()
+        if not self._given_name and (state or self._has_header):
+            self._name = Path(state["file"]).name if state else None
+        self._has_header = False
+        self._append(header_lines(step, self._catalog))
+        self._has_header = True
 
     def write(self, record: StepRecord) -> None:
         self._write(history_line(record.get("history", {})) + record_line(record))
@@ -86,21 +89,23 @@ class JsonlSink(BuiltinSink):
                 path = self._folder / f"{name}.{number}.json"
         try:
             with file:
-                _append(file, content)
+                append_whole(file, content)
         except OSError:
             path.unlink(missing_ok=True)
             raise
         return path
 
     def close(self) -> None:
-        file, self._file, self._name = self._file, None, self._given_name
-        if file is not None:
-            file.close()
+        self._name, self._has_header = self._given_name, False
+        self._close_file()
 
     def _write(self, lines: bytes) -> None:
-        if self._file is None:
+        if not self._has_header:
             _rename_existing(self._path())
-        _append(self._file or self._open(resumed_from=None), lines)
+        if not self._has_header or (self._file is None and not self._path().is_file()):
+            self._append(header_lines(None, self._catalog))
+            self._has_header = True
+        self._append(lines)
 
     def _path(self) -> Path:
         with _NAMING:
@@ -108,23 +113,24 @@ class JsonlSink(BuiltinSink):
                 self._name = f"run-{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}.jsonl"
             return self._folder / self._name
 
-    def _open(self, resumed_from: int | None) -> FileIO:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        self._file = FileIO(self._path(), "a")  # unbuffered: a killed process loses no line that it wrote
-        _append(self._file, header_lines(resumed_from, self._catalog))
-        return self._file
+    def _append(self, lines: bytes) -> None:
+        """After a failure the file is opened anew, since the handle may be stale and the last line unfinished."""
+        try:
+            if self._file is None:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                if self._path().is_file():
+                    _repair_end(self._path())
+                self._file = FileIO(self._path(), "a")  # unbuffered: a killed process loses no line that it wrote
+            append_whole(self._file, lines)
+        except OSError:
+            with contextlib.suppress(OSError):
+                self._close_file()
+            raise
 
-
-def _append(file: FileIO, line: bytes) -> None:
-    """Write a whole line or none of it."""
-    written = 0
-    try:
-        while written < len(line):
-            written += file.write(line[written:])
-    except OSError:
-        with contextlib.suppress(OSError):
-            file.truncate(file.tell() - written)
-        raise
+    def _close_file(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            file.close()
 
 
 def _rename_existing(path: Path) -> None:

@@ -1,9 +1,9 @@
 """Log to TensorBoard."""
 
 import contextlib
+import copy
 import importlib
 import os
-import time
 from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
@@ -28,11 +28,14 @@ class TensorBoardSink(BuiltinSink):
     """Logs scalars, the history, a Custom Scalars layout, heat maps and alert texts to TensorBoard.
 
     Args:
-        log_dir: A folder, or a `SummaryWriter` to share, which is flushed and never closed.
+        log_dir: A folder, or a `SummaryWriter`, beside whose file the sink writes its own.
 
     Example:
         `Monitor(model, sinks=[TensorBoardSink("runs/a")])`
     """
+
+    can_repeat_write = True
+    _output_folder: Path | None = None
 
     def __init__(self, log_dir: "str | os.PathLike[str] | SummaryWriter") -> None:
         for module in ("tensorboard", "PIL"):
@@ -57,36 +60,37 @@ class TensorBoardSink(BuiltinSink):
     def describe(self) -> str:
         return f"TensorBoard ({self._folder})"
 
+    def use_output_folder(self, folder: Path) -> None:
+        self._output_folder = folder
+
     def state_dict(self) -> dict[str, Any]:
         return {"log_dir": self._folder}
 
     def resume(self, step: int, state: Mapping[str, Any] | None) -> None:
         self._history = TrackerHistory(step)
-        self._add(_events().restart_events(step))
         # Only our own tags here: the trainer may by now be logging to this folder again.
         later = _events().tags_after(Path(self._folder), step)
-        if stale := list(filter(self._catalog.infer_prefix(later).parse, later)):
-            self._add([_events().eraser_event(step, stale)])
-        old = state["log_dir"] if state else self._folder
-        if os.path.realpath(old) != os.path.realpath(self._folder):
+        stale = list(filter(self._catalog.infer_prefix(later).parse, later))
+        self._add([*_events().restart_events(step), *([_events().eraser_event(step, stale)] if stale else [])])
+        if state and self._is_earlier_attempt(old := Path(state["log_dir"])):
             with contextlib.suppress(OSError):  # an old folder that is read-only must not cost the new one its data
                 self._supersede(old, step)
 
     def write(self, record: StepRecord) -> None:
         events = [_events().scalars_event(record["step"], record["scalars"])] if record["scalars"] else []
-        if not self._tags.issuperset(record["scalars"]):
-            self._tags.update(record["scalars"])
-            events.append(_events().layout_event(self._tags, self._catalog.infer_prefix(self._tags)))
+        tags, schedule = self._tags | set(record["scalars"]), copy.copy(self._schedule)
+        catalog = self._catalog.infer_prefix(tags)
+        if tags != self._tags:
+            events.append(_events().layout_event(tags, catalog))
         if record["alerts"]:
-            prefix = self._catalog.infer_prefix(self._tags).prefix or ""
-            events.append(_events().alerts_event(record, prefix))
-        if record["vectors"] and self._schedule.due(record):
+            events.append(_events().alerts_event(record, catalog.prefix or ""))
+        if record["vectors"] and schedule.due(record):
             events.append(_events().heatmaps_event(record, self._catalog))
-        self._add(self._history_events(record.get("history", {})) + events)
+        self._add_after_history(record.get("history", {}), catalog.prefix or "", events)
+        self._tags, self._schedule = tags, schedule
 
     def write_history(self, columns: Columns) -> None:
-        if events := self._history_events(columns):
-            self._add(events)
+        self._add_after_history(columns, self._catalog.infer_prefix(self._tags).prefix or "", [])
 
     def close(self) -> None:
         self._history = TrackerHistory()
@@ -99,40 +103,34 @@ class TensorBoardSink(BuiltinSink):
             if own is not None:
                 own.close()
 
-    def _history_events(self, columns: Columns) -> list[Any]:
-        prefix = self._catalog.infer_prefix(self._tags).prefix or ""
-        points = self._history.new_points(columns, prefix, self._catalog.trainer_names)
-        return [_events().scalars_event(step, values) for step, values in points]
+    def _add_after_history(self, columns: Columns, prefix: str, events: list[Any]) -> None:
+        history = copy.deepcopy(self._history)  # a write that fails has sent nothing
+        points = history.new_points(columns, prefix, self._catalog.trainer_names)
+        if events := [*(_events().scalars_event(step, values) for step, values in points), *events]:
+            self._add(events)
+        self._history = history
 
     def _add(self, events: list[Any]) -> None:
-        # A trainer closes its writer when training ends, maybe with our last records still queued.
-        shared = self._borrowed.file_writer if self._borrowed and self._own is None else None
-        if shared is not None:
-            with contextlib.suppress(OSError):
-                while events:
-                    shared.add_event(events[0])
-                    del events[0]
-                shared.flush()
-                return
-        self._own = self._own or self._open(self._folder)
-        for event in events:
-            self._own.add_event(event)
-        self._own.flush()
+        from .event_file import LocalEventFile, RemoteEventFile
 
-    def _supersede(self, folder: str, step: int) -> None:
-        if stale := _events().tags_after(Path(folder), step):
-            with contextlib.closing(self._open(folder)) as writer:
-                for event in (*_events().restart_events(step), _events().eraser_event(step, stale)):
-                    writer.add_event(event)
+        if self._own is None and "://" in self._folder:
+            self._own = RemoteEventFile(self._folder)
+        elif self._own is None:
+            is_open = self._borrowed is not None and self._borrowed.file_writer is not None
+            self._own = LocalEventFile(Path(self._folder), beside_writer=is_open)
+        self._own.add(events)
 
-    def _open(self, folder: str) -> Any:
-        from torch.utils.tensorboard import FileWriter
+    def _is_earlier_attempt(self, folder: Path) -> bool:
+        """Trainers make a new folder for each attempt, side by side in their output folder. Any other is left alone."""
+        old, new = folder.resolve(), Path(self._folder).resolve()
+        inside = self._output_folder is not None and old.parent.is_relative_to(self._output_folder.resolve())
+        return inside and old != new and old.parent == new.parent
 
-        # TensorBoard reads files in the order of their names, which begin with the time in whole seconds.
-        now = time.time()
-        if any(Path(folder).glob(f"*tfevents.{int(now)}.*")):
-            time.sleep(1.01 - now % 1)
-        return FileWriter(folder)
+    def _supersede(self, folder: Path, step: int) -> None:
+        from .event_file import LocalEventFile
+
+        if stale := _events().tags_after(folder, step):
+            LocalEventFile(folder).add([*_events().restart_events(step), _events().eraser_event(step, stale)])
 
 
 @register_tracker("TensorBoardCallback")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..record import Sink
+from .base import BuiltinSink
 
 SinkFactory = Callable[[Any], Sink]
 _FACTORIES: dict[str, SinkFactory] = {}
@@ -21,8 +22,10 @@ def register_tracker(class_name: str) -> Callable[[SinkFactory], SinkFactory]:
 
 def sinks_for(loggers: Iterable[Any]) -> list[Sink]:
     """A sink for each known tracker among a transformers Trainer's callbacks, or Lightning's loggers."""
-    sinks = []
+    sinks: list[Sink] = []
     for logger in loggers:
-        if known := [cls.__name__ for cls in type(logger).__mro__ if cls.__name__ in _FACTORIES]:
+        if isinstance(logger, BuiltinSink):
+            sinks.append(logger)
+        elif known := [cls.__name__ for cls in type(logger).__mro__ if cls.__name__ in _FACTORIES]:
             sinks.append(_FACTORIES[known[0]](logger))
     return sinks

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from ..hooks.faults import is_transient
 from ..record import Columns, Sink, StepRecord
 from ..steps import Step
 from .base import BuiltinSink
@@ -15,18 +16,33 @@ MAX_VALUES = 4_000_000
 """The most numbers that may wait for one sink: about 130 MB of Python floats."""
 STALL_SECONDS = 10.0
 """Nobody waits for a sink that has spent this long in one call."""
+RETRY_SECONDS = 2.0
 
 Task = Callable[[], None]
 Backlog = deque[tuple[Task, int]]
 """Neighbouring writes of history and windows, each with its size. Together they take one place in the queue."""
 
 
+def may_pass(error: BaseException) -> bool:
+    """Whether a later write may succeed. Trackers wrap a failed connection in an exception of their own."""
+    causes: list[BaseException | None] = [error]
+    while (last := causes[-1]) is not None and len(causes) < 8:
+        causes.append(last.__cause__ or last.__context__)
+    return any(cause is not None and is_transient(cause) for cause in causes)
+
+
 class SinkWorker:
-    """Feeds a sink in order. After the sink's first error, its records are only counted."""
+    """Feeds a sink in order.
+
+    After a fault that may pass, the write is made again later, or left out if the sink could log it twice. After any
+    other error the sink is disabled, and its records are only counted.
+    """
 
     def __init__(self, sink: Sink) -> None:
         self.sink = sink
         self.error: BaseException | None = None
+        """The error that disabled the sink, or else its first."""
+        self.disabled = False
         self.offered = 0
         self.written = 0
         self.overflowed = False
@@ -34,7 +50,9 @@ class SinkWorker:
         self._queue: deque[StepRecord | Backlog | Task] = deque()
         self._records = self._values = 0
         self._busy_since: float | None = None
-        self._closing = False
+        self._failed: StepRecord | Task | None = None
+        """What is tried again before the queue moves on."""
+        self._retry_now = self._closing = False
         self._changed = threading.Condition()
         threading.Thread(target=self._run, name=f"internal-metrics {type(sink).__name__}", daemon=True).start()
 
@@ -42,7 +60,7 @@ class SinkWorker:
         """Queue a record. A full queue drops its oldest, but not its history, and keeps alerts longest."""
         with self._changed:
             self.offered += 1
-            if self.error is not None or self._closing:
+            if self.disabled or self._closing:
                 return
             self._queue.append(record)
             self._records += 1
@@ -74,9 +92,13 @@ class SinkWorker:
             self._changed.notify_all()
 
     def wait(self, deadline: float) -> bool:
-        """Wait until all is done, the sink stalls or `time.monotonic()` reaches the deadline. True if done."""
+        """Wait until all is done, the sink stalls or fails, or `time.monotonic()` is at the deadline. True if done."""
         with self._changed:
-            while self._queue or self._busy_since is not None or (self._closing and not self.finished):
+            self._retry_now = self._failed is not None
+            self._changed.notify_all()
+            while self._failed or self._queue or self._busy_since is not None or (self._closing and not self.finished):
+                if self._failed and not (self._retry_now or self._closing):
+                    return False
                 now = time.monotonic()
                 limit = min(deadline, (self._busy_since or now) + STALL_SECONDS)
                 if now >= limit:
@@ -88,11 +110,12 @@ class SinkWorker:
         """Let go of the records that still wait."""
         with self._changed:
             self._queue.clear()
+            self._failed = None
             self._records = self._values = 0
 
     def _put_write(self, write: Task, size: int) -> None:
         with self._changed:
-            if self.error is None and not self._closing:
+            if not self.disabled and not self._closing:
                 self._insert_write(len(self._queue), write, size)
                 self._make_room()
                 self._changed.notify_all()
@@ -142,27 +165,41 @@ class SinkWorker:
     def _run(self) -> None:
         while not self.finished:
             with self._changed:
-                self._changed.wait_for(lambda: self._queue or self._closing)
-                task = self._take(0) if self._queue else None
-                self._busy_since = time.monotonic()
-            self._do(task)
+                if self._failed:
+                    self._changed.wait_for(lambda: self._retry_now or self._closing, RETRY_SECONDS)
+                else:
+                    self._changed.wait_for(lambda: self._queue or self._closing)
+                task = self._failed or (self._take(0) if self._queue else None)
+                self._failed, self._retry_now, self._busy_since = None, False, time.monotonic()
+                last_try = self._closing
+            repeat = self._do(task)
             with self._changed:
+                if repeat and last_try:  # what follows may depend on it, as records do on a resume
+                    self.disabled = True
+                self._failed = task if repeat and not last_try else None
                 self._busy_since, self.finished = None, task is None
                 self._changed.notify_all()
 
-    def _do(self, task: StepRecord | Task | None) -> None:
+    def _do(self, task: StepRecord | Task | None) -> bool:
+        """Write a record, make a call, or with None close the sink. True if it is to be tried again."""
         try:
             if task is None:
                 self.sink.close()
-            elif self.error is not None:
-                return
+            elif self.disabled:
+                pass
             elif callable(task):
                 task()
             else:
                 self.sink.write(_copy(task))
                 self.written += 1
         except BaseException as error:  # even SystemExit: the thread must live to close the sink
-            self.error = self.error or error
+            if task is None or may_pass(error):
+                self.error = self.error or error
+                if isinstance(self.sink, BuiltinSink):
+                    return task is not None and self.sink.can_repeat_write
+                return callable(task)
+            self.error, self.disabled = error, True
+        return False
 
 
 def _size(record: StepRecord) -> int:

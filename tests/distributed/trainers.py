@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from internal_metrics import InternalMetricsCallback, Monitor
+from internal_metrics.integrations import meeting
 from internal_metrics.sinks import JsonlSink
 
 from ..adapters import zero
@@ -44,6 +45,37 @@ class StopAt(transformers.TrainerCallback):
 
     def on_step_end(self, args, state, control, **kwargs):
         control.should_training_stop |= state.global_step == self.step
+
+
+def preempted(folder):
+    """The checkpoint after SIGTERM, as step 4 begins, and a resume from it."""
+    jit = pytest.importorskip("transformers.trainer_jit_checkpoint")
+
+    class Preempt(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            if state.global_step == 3 and not resume:
+                jit.CheckpointManager(run).execute_jit_checkpoint()
+
+    for resume in (None, True):
+        callbacks = InternalMetricsCallback(interval=2, strict=True), Preempt()
+        run = data.trainer(folder, *callbacks, model=data.new_model("llama"), ddp_backend="gloo", max_steps=4)
+        if not resume:
+            counts = data.count_tokens(run.model)
+        run.train(resume_from_checkpoint=resume)
+        dist.barrier()
+    return folder, sum(counts)
+
+
+def meetings(_):
+    """Rank 1 comes to the first only when rank 0 has given up. Both come to the second."""
+    if dist.get_rank() == 1:
+        dist.barrier()
+    with mock.patch.object(meeting, "WAIT_SECONDS", 0):
+        late = meeting.all_ranks_meet("late")
+    if dist.get_rank() == 0:
+        dist.barrier()
+    with mock.patch.object(meeting, "WAIT_SECONDS", 60):
+        return late, meeting.all_ranks_meet("in time")
 
 
 def _sharded_on_loading(folder):

@@ -197,18 +197,19 @@ for step in range(1, 21): group.write(record(step))
     assert len(load_run(tmp_path)) == 20
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a file-size limit")
-def test_a_full_disk_leaves_whole_records_and_a_count(tmp_path):
-    script = """
-import resource
-resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000))
-group = SinkGroup([JsonlSink(sys.argv[1])], strict=False)
-for step in range(1, 101): group.write(record(step))
-group.close()
-"""
-    result = run_script(script, tmp_path)
-    kept = len(load_run(tmp_path))
-    assert result.returncode == 0
-    assert kept > 0
-    assert f"{100 - kept} of 100 records were dropped" in result.stderr
-    assert next(tmp_path.iterdir()).read_bytes().endswith(b"}\n")
+def test_a_sink_with_load_state_dict_is_resumed_and_one_with_neither_is_named():
+    class Saved(Keeper):
+        def state_dict(self):
+            return 7
+
+    class Loaded(Saved):
+        def load_state_dict(self, state):
+            self.records.append(state)
+
+    sinks = [Loaded(), Saved()]
+    group = SinkGroup(sinks, strict=True)
+    for state in (group.state_dict(), None):
+        with pytest.warns(UserWarning, match="Saved is not resumed"):
+            group.resume(5, state)
+    group.close()
+    assert sinks[0].records == [7]

@@ -84,13 +84,13 @@ def test_a_heat_map_shows_each_value_in_its_place():
     assert colours == [[(68, 1, 84), (253, 231, 37)], [(68, 1, 84), (190, 190, 190)]]
 
 
-def test_a_borrowed_writer_is_flushed_and_left_open(tmp_path):
+def test_a_borrowed_writer_is_left_open_and_its_file_stays_the_last(tmp_path):
     with SummaryWriter(tmp_path) as writer:
         log(TensorBoardSink(writer), [record(1)])
         assert tensorboard_points(tmp_path)[LSE] == [(1, 1.0)]
         writer.add_scalar("train/loss", 2.0, 1)
     assert tensorboard_points(tmp_path)["train/loss"] == [(1, 2.0)]
-    assert len(list(tmp_path.iterdir())) == 1
+    assert [b"train/loss" in file.read_bytes() for file in sorted(tmp_path.iterdir())] == [False, True]
 
 
 def test_records_that_come_after_the_trainer_closed_its_writer_are_kept(tmp_path):
@@ -103,7 +103,7 @@ def test_records_that_come_after_the_trainer_closed_its_writer_are_kept(tmp_path
 
 
 def test_after_a_resume_each_step_shows_once_in_both_loaders(tmp_path):
-    moves = {"same": "same", "old": "new", "short": "short"}
+    moves = {"same": "same", "old": "new", "short": "short", "first": "fork"}
     for first, second in moves.items():
         with SummaryWriter(tmp_path / first) as writer:
             records = [record(step, alert="lost" if step == 13 else None) for step in range(1, 16)]
@@ -111,9 +111,13 @@ def test_after_a_resume_each_step_shows_once_in_both_loaders(tmp_path):
             for step in range(1, 16):
                 writer.add_scalar("train/loss", 1.0, step)
         steps = [] if first == "short" else range(11, 21)
-        log(TensorBoardSink(tmp_path / second), [record(step, -1.0) for step in steps], resume=(10, state))
+        sink = TensorBoardSink(tmp_path / second)
+        if first == "old":
+            sink.use_output_folder(tmp_path)
+        log(sink, [record(step, -1.0) for step in steps], resume=(10, state))
     before, after = [(step, step) for step in range(1, 11)], [(step, -1) for step in range(11, 21)]
-    expected = {"same": before + after, "old": before, "new": after, "short": before}
+    expected = {"same": before + after, "old": before, "new": after, "short": before, "fork": after}
+    assert tensorboard_points(tmp_path / "first")[LSE] == [(step, step) for step in range(1, 16)]
     assert {run: tensorboard_points(tmp_path / run)[LSE] for run in expected} == expected
     assert not any(points for run in expected for points in tensorboard_points(tmp_path / run, "text").values())
     with tensorboard_server(tmp_path) as get:
@@ -123,7 +127,7 @@ def test_after_a_resume_each_step_shows_once_in_both_loaders(tmp_path):
 
         assert {run: served(run, LSE) for run in expected} == expected
         assert served("old", "train/loss") == [(step, 1.0) for step in range(1, 11)]
-        for run in moves:
+        for run in ("same", "old", "short"):
             assert get("plugin/text/text", run=run, tag="alerts/attn_logit_growth/text_summary") == []
 
 
