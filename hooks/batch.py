@@ -22,7 +22,7 @@ _ROLES = {
     "padding": ("src_key_padding_mask", "key_padding_mask", "tgt_key_padding_mask"),
     "other_mask": ("mask", "padding_mask", "pad_mask", "attn_mask", "input_mask"),
     "labels": ("labels", "shift_labels", "targets"),
-    "positions": ("position_ids",),
+    "positions": ("position_ids", "positions"),
     "boundaries": ("cu_seq_lens_q", "cu_seqlens"),
     "memory": ("encoder_hidden_states", "memory"),
     "media": _MEDIA,
@@ -55,6 +55,8 @@ class Batch:
     """Whether there is a mask under a name that does not say which of its values is the padding."""
     micro_batch: int = 0
     """How many training forwards came before this one in the step."""
+    part: int = 0
+    """Which of this rank's pipeline stages is running. The later ones work on the same tokens as the first."""
     _cache: dict[tuple[str, tuple[int, ...]], Any] = field(default_factory=dict, init=False, repr=False)
 
     def real_rows(self, leading: Sequence[int]) -> Tensor | None:
@@ -103,13 +105,21 @@ class Batch:
         """Pairs of real tokens that share a document."""
         assert self.shape is not None
         if self.boundaries is not None:
-            return self.boundaries.diff().long().square().sum()
+            return self._real_before(self.boundaries.long()).diff().square().sum()
         if self.positions is None:
             return self.pairs_with(self.lengths)
         positions = self.positions.expand(self.shape)
         document = (positions.diff(prepend=positions[:, :1] - 1) != 1).cumsum(1)
         real = torch.ones_like(document) if self.real is None else self.real.long()
         return torch.zeros_like(document).scatter_add_(1, document, real).square().sum()
+
+    def _real_before(self, boundaries: Tensor) -> Tensor:
+        """Boundaries that reach the end of the batch count its padding too, often as one more document."""
+        if self.real is None:
+            return boundaries
+        size, counts = self.real.numel(), nn.functional.pad(self.real.flatten().cumsum(0), (1, 0))
+        boundaries = boundaries.to(counts.device, non_blocking=True)
+        return torch.where(boundaries[-1] == size, counts[boundaries.clamp(max=size)], boundaries)
 
     def pairs_with(self, keys: Tensor | int) -> Tensor | int:
         """Pairs of a real token and one of its row's `keys`."""
@@ -210,12 +220,14 @@ def open_batch(outer: Batch, inputs: BatchInputs) -> Batch:
     if outer.media or not outer.is_training:
         return outer
     if media and outer.shape is not None:  # a tower, which counts even if it is frozen under no_grad
-        return Batch(True, media=True, micro_batch=outer.micro_batch)
+        return Batch(True, media=True, micro_batch=outer.micro_batch, part=outer.part)
     if not gradients:
         return Batch(is_training=False)
     labels = outer.labels if labels is None else labels
     if rows is None or media:  # media may go to a speech model, whose decoder will bring tokens
-        return Batch(True, labels=labels, micro_batch=outer.micro_batch) if outer.shape is None else outer
+        return (
+            Batch(True, labels=labels, micro_batch=outer.micro_batch, part=outer.part) if outer.shape is None else outer
+        )
     if padding is not None and padding.shape == (length, rows):  # torch's own layers put time first
         rows, length = length, rows
     shape = (rows, length)
@@ -245,6 +257,7 @@ def open_batch(outer: Batch, inputs: BatchInputs) -> Batch:
         replaces=None if decodes else outer,
         mask_is_ambiguous=real is None and other_mask is not None and other_mask.shape == shape,
         micro_batch=outer.micro_batch,
+        part=outer.part,
     )
 
 

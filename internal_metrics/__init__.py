@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .hooks.attention.function import attention as attention
     from .hooks.discovery.layers import register_attention as register_attention
     from .hooks.discovery.layers import register_router as register_router
+    from .hooks.stated_batch import register_batch as register_batch
     from .hooks.types import AttnOutput as AttnOutput
     from .hooks.types import RouterOutput as RouterOutput
     from .integrations.transformers import InternalMetricsCallback as InternalMetricsCallback
@@ -44,6 +45,7 @@ _HOMES = {
     "load_run": "sinks",
     "profile": "diagnostics",
     "register_attention": "hooks.discovery.layers",
+    "register_batch": "hooks.stated_batch",
     "register_router": "hooks.discovery.layers",
     "scope": "diagnostics",
     "watch_compiles": "diagnostics",

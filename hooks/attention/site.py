@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..batch import Batch
 from ..channel import Channel, localized
-from ..discovery.layers import declared_heads
+from ..discovery.kinds import declared_heads, sinks_name
 from ..discovery.wrappers import class_names
 from ..events import AttentionEvent
 from ..operator import message
@@ -57,15 +57,18 @@ class AttentionSite(Site):
 
     events = (AttentionEvent,)
 
-    def __init__(self, channel: Channel, name: str, module: nn.Module, wanted: Wanted) -> None:
+    def __init__(
+        self, channel: Channel, name: str, module: nn.Module, wanted: Wanted, parent: nn.Module | None = None
+    ) -> None:
+        """`parent` is the module around one that is only a kernel."""
         super().__init__(channel, name)
         self.wanted, self.class_name = wanted, type(module).__name__
-        self.heads = declared_heads(module)
+        self.heads = declared_heads(module) or (None if parent is None else declared_heads(parent))
         v_dim = getattr(module, "v_head_dim", None)
         self.v_dim = v_dim if isinstance(v_dim, int) else None
-        self.sinks = next(
-            (key for key in ("sinks", "sink", "attn_sink") if isinstance(getattr(module, key, None), Tensor)), None
-        )
+        self.parent = parent if parent is not None and sinks_name(parent) and not sinks_name(module) else None
+        """The holder of the sinks, if that is not the module."""
+        self.sinks = sinks_name(module if self.parent is None else self.parent)
         self.recurrent = hasattr(module, "A_log") or any(map(_RECURRENT_CLASS.search, class_names(module)))
         self.was_read = False  # whether its latest call had a softmax or a known kernel
 
@@ -147,7 +150,7 @@ class _AttentionWatch(Watch):
         ]
         sizes = tuple(inputs[0].shape) if inputs and not inputs[0].is_nested else ()
         self.rows = sizes[0 if getattr(module, "batch_first", True) else 1] if len(sizes) == 3 else None
-        self.module_sinks = getattr(module, site.sinks) if site.sinks else None
+        self.module_sinks = getattr(module if site.parent is None else site.parent, site.sinks) if site.sinks else None
         self.softmax = SoftmaxFinder(sizes, site.heads, site.v_dim)
         self.seen = False
         # Dynamo cannot replay changes to an object whose attribute was then rebound, so `signs` stays when it is moot.

@@ -6,14 +6,17 @@ The rules only nominate. What a nominated layer really does is read from its for
 import functools
 import inspect
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from torch import nn
 
 from ..types import RouterOutput
-from .wrappers import children, class_names, join, named_modules, unadapted, wrapper_chain
+from .kinds import HEAD_COUNTS, is_embedding, output_features
+from .kinds import declared_heads as declared_heads
+from .kinds import is_time_first as is_time_first
+from .wrappers import Parts, children, class_names, join, named_modules, unadapted, wrapper_chain
 
 Module = TypeVar("Module", bound=type[nn.Module])
 RouterReader = Callable[[Any, tuple[Any, ...], Any], RouterOutput]
@@ -30,8 +33,7 @@ _ATTENTION_CALL = re.compile(
 _ROUTER_CLASS = re.compile(r"(Router|Gating|(Mo[Ee]|Top\w+)Gate)$")
 _ROUTER_ATTRIBUTE = re.compile(r"gate|gating|router|router_gate|gate_network|gating_network|wg")
 _MLP_ATTRIBUTE = re.compile(r"mlps?|ffn?|feed_?forward|DenseReluDense|intermediate|\w*experts?|\w*moe", re.IGNORECASE)
-_HEAD_ATTRIBUTE = re.compile(r"(lm_)?head|output|embed_out|score|classifier")
-_HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "num_query_heads", "nhead", "heads")
+_HEAD_ATTRIBUTE = re.compile(r"(lm_)?head|output(_layer)?|embed_out|score|classifier")
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -99,20 +101,35 @@ class Layers:
     attentions: dict[str, nn.Module] = field(default_factory=dict)
     routers: dict[str, Router] = field(default_factory=dict)
     mlps: dict[str, nn.Module] = field(default_factory=dict)
+    attention_parents: dict[str, nn.Module] = field(default_factory=dict)
+    """Where one of `attentions` is only a kernel, the module around it, which has the projections, heads and sinks."""
+    part_of: dict[nn.Module, int] = field(default_factory=dict)
+    """With several pipeline stages on this rank, which of them each entry belongs to."""
 
     @property
     def blocks(self) -> dict[str, nn.Module]:
         """Embeddings, repeated layers and output heads, in that order."""
         return {**self.embeddings, **self.repeated, **self.heads}
 
+    def parent_of(self, attention: str) -> nn.Module | None:
+        """The module around an attention layer that is only a kernel."""
+        return self.attention_parents.get(attention.rpartition(".")[0])
+
+    def heads_of(self, attention: str) -> int | None:
+        """The number of query heads that an attention layer or its parent states."""
+        parent = self.parent_of(attention)
+        return declared_heads(self.attentions[attention]) or (None if parent is None else declared_heads(parent))
+
 
 def find_layers(model: nn.Module) -> Layers:
     """Nominate the layers of a bare or wrapped model."""
+    if isinstance(model, Parts):
+        return _of_parts(model)
     modules = dict(named_modules(model))
     layers = Layers(modules[""], repeated=dict(_repeated(modules[""], "")))
     outside = {name: module for name, module in modules.items() if not _within(name, layers.repeated)}
     for name, module in outside.items():
-        if isinstance(unadapted(module), nn.Embedding) and not _within(name, layers.embeddings):
+        if is_embedding(unadapted(module)) and not _within(name, layers.embeddings):
             layers.embeddings[name] = module
     layers.heads = _heads(outside, layers.embeddings)
     if not layers.repeated:  # a model without a stack: its parts are its blocks
@@ -123,7 +140,7 @@ def find_layers(model: nn.Module) -> Layers:
             for name, part in parts.items()
             if _has_matrix(part) and not any(_within(block, {name}) for block in known)
         }
-    layers.attentions = _attentions(modules)
+    layers.attentions, layers.attention_parents = _attentions(modules)
     layers.routers = _routers(modules)
     experts = {name for router in layers.routers.values() for name in router.experts}
     layers.mlps = {
@@ -137,23 +154,30 @@ def find_layers(model: nn.Module) -> Layers:
     layers.entries += [
         (name, module)
         for name, module in modules.items()
-        if name in above and type(module).forward is not nn.Module.forward
+        if name in above and type(module).forward is not nn.Module.forward and not _only_casts(module)
     ]
     return layers
 
 
-def declared_heads(module: nn.Module) -> int | None:
-    """The number of query heads that an attention module, or its config, states."""
-    stated = (
-        getattr(owner, name, None) for owner in (module, getattr(module, "config", None)) for name in _HEAD_COUNTS
-    )
-    return next((count for count in stated if isinstance(count, int)), None)
+def _of_parts(parts: Parts) -> Layers:
+    whole = Layers(parts)
+    for number, layers in enumerate(map(find_layers, parts)):
+        if shared := layers.repeated.keys() & whole.repeated.keys():
+            raise ValueError(
+                f"Several of the model's parts have a layer named {min(shared)!r}. Keep the names that the layers have "
+                "in the whole model, for example in an nn.ModuleDict."
+            )
+        whole.entries += layers.entries
+        whole.part_of |= {module: number for _, module in layers.entries}
+        for kind in ("embeddings", "repeated", "heads", "attentions", "attention_parents", "routers", "mlps"):
+            for name, layer in getattr(layers, kind).items():
+                getattr(whole, kind).setdefault(name, layer)
+    return whole
 
 
-def is_time_first(block: nn.Module) -> bool:
-    """Whether this is one of torch's own layers that takes [length, rows, features], as they do by default."""
-    own = isinstance(block, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer)
-    return own and not block.self_attn.batch_first  # type: ignore[union-attr]
+def _only_casts(module: nn.Module) -> bool:
+    """Megatron's wrapper for half precision, which hands its arguments on unread."""
+    return "Float16Module" in class_names(module)
 
 
 def _last(name: str) -> str:
@@ -166,7 +190,7 @@ def _parents(name: str) -> list[str]:
     return [".".join(parts[:length]) for length in range(len(parts))]
 
 
-def _within(name: str, names: dict[str, nn.Module] | set[str]) -> bool:
+def _within(name: str, names: Container[str]) -> bool:
     return name in names or any(parent in names for parent in _parents(name))
 
 
@@ -198,14 +222,14 @@ def _repeated(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
 
 
 def _heads(outside: dict[str, nn.Module], embeddings: dict[str, nn.Module]) -> dict[str, nn.Module]:
-    linears = {name: module for name, module in outside.items() if name and isinstance(unadapted(module), nn.Linear)}
+    linears = {name: module for name, module in outside.items() if name and output_features(module) is not None}
     for module in outside.values():
         stated = module.get_output_embeddings() if hasattr(type(module), "get_output_embeddings") else None  # type: ignore[operator]
         if found := {name: linear for name, linear in linears.items() if stated in (linear, unadapted(linear))}:
             return found
     vocabularies = {unadapted(module).num_embeddings for module in embeddings.values()}
     named = [name for name in linears if _HEAD_ATTRIBUTE.fullmatch(_last(name))]
-    sized = [name for name, module in linears.items() if unadapted(module).out_features in vocabularies]
+    sized = [name for name, module in linears.items() if output_features(module) in vocabularies]
     return {name: linears[name] for name in (named or sized)[-1:]}
 
 
@@ -233,7 +257,8 @@ def _mentions(cls: type) -> frozenset[str]:
     return frozenset(found)
 
 
-def _attentions(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
+def _attentions(modules: dict[str, nn.Module]) -> tuple[dict[str, nn.Module], dict[str, nn.Module]]:
+    """The attention layers, and the parents of those that have no projections of their own."""
     nominated, attending = {}, set()
     for name, module in modules.items():
         cls = type(module).__name__
@@ -246,19 +271,24 @@ def _attentions(modules: dict[str, nn.Module]) -> dict[str, nn.Module]:
         calls = any(_ATTENTION_CALL.match(word) for word in mentions)
         calls |= "attention()" in mentions and not hasattr(module, "attention")
         named = bool(_ATTENTION_CLASS.search(cls) or _ATTENTION_ATTRIBUTE.fullmatch(_last(name)))
-        by_hand = "softmax" in mentions and (named or any(hasattr(module, count) for count in _HEAD_COUNTS))
+        by_hand = "softmax" in mentions and (named or any(hasattr(module, count) for count in HEAD_COUNTS))
         if calls or named or by_hand:
             nominated[name] = module
         if calls or (by_hand and named):
             attending.add(name)
+    # The root's code may well name a kernel, to build its masks say. It counts only if it is the one layer there is.
+    if len(nominated) > 1 or not ("" in attending or _ATTENTION_CLASS.search(type(modules[""]).__name__)):
+        nominated.pop("", None)
     wrappers = {parent for name in nominated if name for parent in _parents(name)} - attending
-    return {name or "model": module for name, module in nominated.items() if name not in wrappers}
+    found = {name or "model": module for name, module in nominated.items() if name not in wrappers}
+    around = (name.rpartition(".")[0] for name, module in found.items() if not _has_matrix(module))
+    return found, {name: modules[name] for name in around if name and name in nominated}
 
 
 def _routers(modules: dict[str, nn.Module]) -> dict[str, Router]:
     routers: dict[str, Router] = {}
     for name, owner in modules.items():
-        if _within(name, set(routers)):
+        if _within(name, routers):
             continue
         parts = children(owner)
         experts = {

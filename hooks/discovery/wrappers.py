@@ -1,6 +1,6 @@
 """Walk a model as if DDP, FSDP, DeepSpeed, `torch.compile`, checkpointing and PEFT had not wrapped it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from torch import nn
 
@@ -18,6 +18,39 @@ _WRAPPED_CHILD = {
 }
 # PEFT layers keep the layer that they adapt under these names.
 _ADAPTED_CHILDREN = ("base_layer", "original_module")
+
+
+class Parts(nn.ModuleList):
+    """The parts of one model that a rank runs, in the order of their stages. It adds nothing to their names."""
+
+    @property
+    def training(self) -> bool:  # type: ignore[override]
+        """Nobody calls `train()` on the list, so it asks the parts."""
+        return any(part.training for part in self)
+
+    @training.setter
+    def training(self, _: bool) -> None:
+        pass
+
+
+def join_parts(parts: Sequence[nn.Module]) -> nn.Module:
+    """One module for the pipeline stages of a rank. The parts are left as they are."""
+    if not parts or not all(isinstance(part, nn.Module) for part in parts):
+        found = [type(part).__name__ for part in parts]
+        raise TypeError(f"A model's parts must be one or more torch.nn.Module objects; got {found}.")
+    if len(set(parts)) < len(parts):
+        raise ValueError("The same module is among the model's parts twice. Give each part once.")
+    return parts[0] if len(parts) == 1 else Parts(parts)
+
+
+def parts_of(model: nn.Module) -> list[nn.Module]:
+    """The opposite of `join_parts`."""
+    return list(model) if isinstance(model, Parts) else [model]
+
+
+def is_megatrons(value: object) -> bool:
+    """Whether its class, or a base of it, is Megatron-Core's."""
+    return any(cls.__module__.startswith("megatron.core.") for cls in type(value).__mro__)
 
 
 def class_names(value: object) -> list[str]:
@@ -51,7 +84,16 @@ def children(module: nn.Module) -> dict[str, nn.Module]:
     found: dict[str, nn.Module] = {}
     for name, child in module.named_children():
         found.update(children(child) if name in _ADAPTED_CHILDREN else {name: unwrap(child)})
-    return found
+    return _numbered_in_whole_model(found) if isinstance(module, nn.ModuleList) else found
+
+
+def _numbered_in_whole_model(layers: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """Each of Megatron's pipeline stages lists its layers from 0. They know their place in the model, from 1."""
+    numbers = [vars(layer).get("layer_number") for layer in layers.values()]
+    known = [number for number in numbers if isinstance(number, int)]
+    if len(set(known)) < len(layers) or not all(map(is_megatrons, layers.values())):
+        return layers
+    return {str(number - 1): layer for number, layer in zip(known, layers.values(), strict=True)}
 
 
 def join(parent: str, child: str) -> str:
@@ -60,9 +102,12 @@ def join(parent: str, child: str) -> str:
 
 
 def named_modules(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """`named_modules()` of the bare model: parents first, and a shared module once."""
+    """`named_modules()` of the bare model: parents first, and a shared module once.
+
+    Where several `Parts` have a container or a root of their own, its name comes once for each.
+    """
     seen: set[nn.Module] = set()
-    pending = [("", unwrap(model))]
+    pending = [("", unwrap(part)) for part in reversed(parts_of(model))]
     while pending:
         name, module = pending.pop()
         if module not in seen:

@@ -64,12 +64,14 @@ class Topology:
 def find_topology(model: nn.Module, mesh: Any, engine_mesh: Any, parameter_meshes: Mapping[Place, Any]) -> Topology:
     """From the user's `mesh`, else from the engine's, else from the parameters' own.
 
+    Either is a `DeviceMesh`, or this rank's process groups by name, such as {"tp": group}.
     `parameter_meshes` stand in for those of parameters that are also sharded over data-parallel ranks.
     """
-    if mesh is not None and not hasattr(mesh, "mesh_dim_names"):
-        raise TypeError(f"mesh takes a torch.distributed DeviceMesh, not {type(mesh).__name__}.")
+    check_mesh(mesh)
     if not (dist.is_available() and dist.is_initialized()):
         return Topology()
+    if isinstance(groups := engine_mesh if mesh is None else mesh, Mapping):
+        return _of_groups(groups, _axes_of_parameters(model, parameter_meshes))
     if mesh is not None:
         axes = _named_axes(mesh)
     else:
@@ -81,6 +83,32 @@ def find_topology(model: nn.Module, mesh: Any, engine_mesh: Any, parameter_meshe
     )
     group = mesh.get_group(stages) if stages and mesh.size(mesh.mesh_dim_names.index(stages)) > 1 else None
     return Topology(dist.get_world_size(), dist.get_rank(), pipeline_group=group, **axes)
+
+
+def check_mesh(mesh: Any) -> None:
+    """Refuse what is neither a `DeviceMesh` nor process groups under known names."""
+    if not isinstance(mesh, Mapping):
+        if mesh is not None and not hasattr(mesh, "mesh_dim_names"):
+            raise TypeError(
+                "mesh takes a torch.distributed DeviceMesh, or process groups by name such as {'tp': group}, "
+                f"not {type(mesh).__name__}."
+            )
+        return
+    for name, group in mesh.items():
+        if name not in _KIND_OF:
+            raise ValueError(f"mesh has a group named {name!r}. Name the groups dp, tp, cp, ep and pp.")
+        if group is not None and not isinstance(group, dist.ProcessGroup):
+            raise TypeError(f"mesh[{name!r}] must be the process group that this rank is in, not {group!r}.")
+    kinds = [_KIND_OF[name] for name in mesh if _KIND_OF[name] != "data"]
+    if len(set(kinds)) < len(kinds):
+        raise ValueError(f"mesh has two groups for one kind of parallelism, among {list(mesh)}. Give one of them.")
+
+
+def _of_groups(groups: Mapping[str, Any], shown_by_parameters: dict[str, Axis]) -> Topology:
+    by_kind = {_KIND_OF[name]: group for name, group in groups.items() if group is not None and group.size() > 1}
+    axes = {kind: Axis(group.size(), group.rank()) for kind, group in by_kind.items() if kind != "data"}
+    axes = shown_by_parameters | axes
+    return Topology(dist.get_world_size(), dist.get_rank(), pipeline_group=by_kind.get("pipeline"), **axes)
 
 
 def _named_axes(mesh: Any) -> dict[str, Axis]:

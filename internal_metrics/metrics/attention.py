@@ -8,7 +8,6 @@ import torch
 from ..catalog import extreme
 from ..distributed.statistics import Merge
 from ..hooks.batch import Batch
-from ..hooks.discovery.layers import declared_heads
 from ..hooks.events import AttentionEvent
 from ..hooks.types import AttnShape, Unreadable, Wanted
 from .base import BaseMetric, Context, Slot, Totals, Values, ratio
@@ -19,12 +18,14 @@ _MAXIMA = ("attn_max_lse", "attn_max_logits")
 
 def heads_are_divided(context: Context, layer: str, shape: AttnShape) -> bool:
     """Whether each tensor-parallel rank has its own heads of an attention layer."""
-    size, module = context.topology.tensor.size, context.layers.attentions[layer]
+    size, layers = context.topology.tensor.size, context.layers
     if size == 1:
         return False
-    if declared_heads(module) in (shape.heads * size, shape.heads * size * context.topology.context.size):
+    if layers.heads_of(layer) in (shape.heads * size, shape.heads * size * context.topology.context.size):
         return True
     # Some set-ups divide the module's own count, so look at the width of its output projection.
+    parent = layers.parent_of(layer)
+    module = layers.attentions[layer] if parent is None else parent
     matrices = [member.shard for member in context.parameters.of(module) if len(member.shard.shape) == 2]
     return any(shard.shape[1] == shape.heads * size * shape.v_dim and not shard.whole for shard in matrices)
 
@@ -40,7 +41,7 @@ class Attention(BaseMetric):
 
     def slots(self) -> Iterator[Slot]:
         for layer in self.watched(self.layers.attentions):
-            heads = declared_heads(self.layers.attentions[layer]) or _UNDECLARED_HEADS
+            heads = self.layers.heads_of(layer) or _UNDECLARED_HEADS
             heads *= self.context.topology.tensor.size
             for name, wanted in zip(_MAXIMA, self.wanted, strict=False):
                 if wanted:
