@@ -1,6 +1,7 @@
 """Follow a mixture-of-experts module's forward, from its router to its experts' outputs."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -75,7 +76,16 @@ class RouterSite(Site):
 
     events = (RouterEvent, ExpertsEvent)
 
-    def __init__(self, channel: Channel, name: str, module: nn.Module, owner: OwnerSite, experts: bool) -> None:
+    def __init__(
+        self,
+        channel: Channel,
+        name: str,
+        module: nn.Module,
+        owner: OwnerSite,
+        experts: bool,
+        beside: Sequence[nn.Module] = (),
+    ) -> None:
+        """`experts` says whether their outputs are wanted, and `beside` are the modules that hold them."""
         super().__init__(channel, name)
         self.owner, self.experts = owner, experts
         self.reader = router_reader(module)
