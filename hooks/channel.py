@@ -10,9 +10,11 @@ from torch import Tensor, nn
 
 from .batch import Batch, BatchInputs
 from .compat.autograd import in_backward, in_functorch
-from .compat.dispatch import unobserved
+from .compat.dispatch import run_unobserved
+from .compat.modules import is_replica
 from .cuda_graphs import is_capturing
 from .events import Observer
+from .faults import reraise_if_users
 from .probes import ProbeBuffer
 from .types import Unreadable
 
@@ -47,7 +49,9 @@ class _Thread(threading.local):
         self.handle = _NO_BATCH  # of the current batch. As an input, it also orders a graph's messages after its own
         self.entered: list[tuple[object, Tensor]] = []  # the running entry modules, each with the handle before it
         self.watch: Any = None  # the innermost open `Watch`
+        self.lifted: list[tuple[object, Any]] = []  # watches that a `FastPathSite` has closed for a while
         self.latest_batch: Batch | None = None
+        self.runs_replica = False  # whether DataParallel has started this thread
 
 
 class Channel:
@@ -59,6 +63,10 @@ class Channel:
         """`advise(text, topic=text)` warns the user, once for each topic."""
         self.in_step = self.sampled = False
         self.thread = _Thread()
+        self.owner = threading.get_ident()
+        """The thread that takes the steps."""
+        self.saw_other_thread = False
+        """Whether another has run the model with gradients in this step."""
         self.batches: dict[int, Batch] = {}
         """This step's, by the number in their handle."""
         self.saw_evaluation_with_gradients = False
@@ -73,6 +81,24 @@ class Channel:
         self.overhear: Callable[[Any, Any, Batch | None, bool], None] | None = None
         """Gets (site, message, batch, training) for every message of a step, also those that are then dropped."""
         self._numbers = itertools.count(1)
+
+    def admits(self, module: nn.Module | None = None) -> bool:
+        """Whether this thread works for the step. One that runs the model for its own ends, an actor's say, doesn't."""
+        if self.owner == threading.get_ident() or in_backward():  # a GPU's backward pass has threads of its own
+            return True
+        self.thread.runs_replica |= is_replica(module)
+        self.saw_other_thread |= not self.thread.runs_replica and torch.is_grad_enabled()
+        return self.thread.runs_replica
+
+    def contain(self, lost: tuple[type, ...], layer: str, error: Exception) -> None:
+        """The outermost guard. It raises only a signal handler's exception, or `error` if the observer is strict."""
+        try:
+            reraise_if_users(error)
+            self.observer.fail(lost, layer, error)
+        except Exception as second:
+            if second is error:
+                raise
+            reraise_if_users(second)
 
     def handle_for(self, batch: Batch) -> Tensor:
         """A tensor that stands for a batch, since only tensors can pass through a compiled graph."""
@@ -91,38 +117,44 @@ class Channel:
 
     def reset(self) -> None:
         """The step is over."""
-        self.in_step = self.sampled = self.saw_forward = False
+        self.in_step = self.sampled = self.saw_forward = self.saw_other_thread = False
         self.batches.clear()
         self.probes.clear()
         self.micro_batches, self.saw_evaluation = 0, False
         self.thread.handle, self.thread.entered, self.thread.latest_batch = _NO_BATCH, [], None
+        self.thread.watch, self.thread.lifted = None, []
 
     def deliver(self, site: Receiver, message: Any, handle: Tensor, *, compiled: bool = False) -> Tensor | None:
         """Give a site its message with the batch that it is about. A forward inside backward is a recomputation."""
         if not self.in_step or (in_backward() and self.overhear is None) or in_functorch() or is_capturing():
             return None
+        if not self.admits():
+            return None
         training = self.root.training and (compiled or torch.is_grad_enabled())
-        with unobserved():
-            batch = self.batch_of(handle)
-            if self.overhear is not None:
-                self.overhear(site, message, batch, training)
-                if in_backward():
-                    return None
-            if not isinstance(message, BatchInputs):
-                if site.kind == "head" and (training if batch is None else batch.is_training):
-                    batch = self.thread.latest_batch or batch  # it takes the decoder's tokens, wherever it is called
-                if batch is None:  # a layer called without the model around it
-                    batch = Batch(
-                        is_training=training and site.kind != "embedding", micro_batch=max(0, self.micro_batches - 1)
-                    )
-                if not batch.is_training:
-                    return None
-                self.saw_forward = True
-            try:
-                return site.receive(localized(message), batch)
-            except Exception as error:
-                site.fail(error)
+        return run_unobserved(self._deliver, site, message, handle, training)
+
+    def _deliver(self, site: Receiver, message: Any, handle: Tensor, training: bool) -> Tensor | None:
+        batch = self.batch_of(handle)
+        if self.overhear is not None:
+            self.overhear(site, message, batch, training)
+            if in_backward():
                 return None
+        if not isinstance(message, BatchInputs):
+            if site.kind == "head" and (training if batch is None else batch.is_training):
+                batch = self.thread.latest_batch or batch  # it takes the decoder's tokens, wherever it is called
+            if batch is None:  # a layer called without the model around it
+                batch = Batch(
+                    is_training=training and site.kind != "embedding", micro_batch=max(0, self.micro_batches - 1)
+                )
+            if not batch.is_training:
+                return None
+            self.saw_forward = True
+        try:
+            return site.receive(localized(message), batch)
+        except Exception as error:
+            reraise_if_users(error)
+            site.fail(error)
+            return None
 
 
 def localized(message: Any) -> Any:

@@ -1,6 +1,7 @@
 """Autograd hooks that probe the gradients of the blocks' inputs and of the last hidden state."""
 
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,7 +9,8 @@ from torch import Tensor
 from . import events
 from .batch import Batch
 from .channel import Channel, local
-from .compat.dispatch import unobserved
+from .compat.dispatch import run_unobserved
+from .compat.patching import never_compiled_alone
 from .cuda_graphs import is_capturing
 from .probes import token_norms
 
@@ -17,38 +19,40 @@ def probe_slopes(channel: Channel, batch: Batch, tensors: list[Tensor]) -> None:
     """Take each token's dot product with its gradient, when backward comes to it."""
     for hidden in tensors:
         if hidden.grad_fn is not None and hidden.numel():
-            hidden.register_hook(functools.partial(_probe_slope, channel, batch, [hidden.detach()]))
+            take = functools.partial(_take_slopes, channel, batch, [hidden.detach()])
+            hidden.register_hook(functools.partial(probe_gradient, channel, "", take))
 
 
 def probe_gradients(
     channel: Channel, layer: str, batch: Batch, tensors: list[Tensor], transposed: bool = False
 ) -> None:
+    """Take the `token_norms` of their gradients, when backward comes to them."""
     for tensor in tensors:
         if tensor.grad_fn is not None and tensor.ndim and tensor.numel():
-            tensor.register_hook(functools.partial(probe_gradient, channel, layer, batch, transposed))
+            take = functools.partial(_take_norms, channel, layer, batch, transposed)
+            tensor.register_hook(functools.partial(probe_gradient, channel, layer, take))
 
 
-def probe_gradient(channel: Channel, layer: str, batch: Batch, transposed: bool, gradient: Tensor | None) -> None:
-    """An autograd hook."""
-    if gradient is None or not channel.in_step or is_capturing():
+@never_compiled_alone
+def probe_gradient(channel: Channel, layer: str, take: Callable[[Tensor], None], gradient: Tensor | None) -> None:
+    """The autograd hook. Compiled autograd traces it, and then gets nothing to run."""
+    if torch.compiler.is_dynamo_compiling():
         return
-    with unobserved():
-        try:
-            norms = token_norms(local(gradient))
-            channel.probes.add(layer, "gradient", batch, norms.mT if transposed else norms, gradient.shape[-1])
-        except Exception as error:
-            channel.observer.fail((events.ProbesEvent,), layer, error)
+    try:
+        if gradient is not None and channel.in_step and not is_capturing():
+            run_unobserved(take, gradient)
+    except Exception as error:
+        channel.contain((events.ProbesEvent,), layer, error)
 
 
-def _probe_slope(channel: Channel, batch: Batch, held: list[Tensor], gradient: Tensor | None) -> None:
-    """An autograd hook on the last hidden state. It lets go of that as backward begins."""
-    hidden = held.pop() if held else None
-    if hidden is None or gradient is None or not channel.in_step or is_capturing():
-        return
-    with unobserved():
-        try:
-            product = local(gradient) * local(hidden)
-            slopes = product.sum(-1, dtype=torch.promote_types(product.dtype, torch.float32))
-            channel.probes.add("", "slope", batch, slopes, gradient.shape[-1])
-        except Exception as error:
-            channel.observer.fail((events.ProbesEvent,), "", error)
+def _take_norms(channel: Channel, layer: str, batch: Batch, transposed: bool, gradient: Tensor) -> None:
+    norms = token_norms(local(gradient))
+    channel.probes.add(layer, "gradient", batch, norms.mT if transposed else norms, gradient.shape[-1])
+
+
+def _take_slopes(channel: Channel, batch: Batch, held: list[Tensor], gradient: Tensor) -> None:
+    """It lets go of the last hidden state as backward begins."""
+    if held:
+        product = local(gradient) * local(held.pop()).conj()
+        slopes = product.real.sum(-1, dtype=torch.promote_types(product.real.dtype, torch.float32))
+        channel.probes.add("", "slope", batch, slopes, gradient.shape[-1])

@@ -74,8 +74,11 @@ def _unflatten(layout: Iterator[str], tensors: Iterator[Tensor], numbers: Iterat
 def _emit(key: Tensor, handle: Tensor, layout: str, tensors: list[Tensor], numbers: list[float]) -> Tensor:
     site, result = _SITES.get(int(key)), None
     if site is not None:
-        sent = _unflatten(iter(layout.split("\n")), iter(tensors), iter(numbers))
-        result = site.channel.deliver(site, sent, handle, compiled=True)
+        try:
+            sent = _unflatten(iter(layout.split("\n")), iter(tensors), iter(numbers))
+            result = site.channel.deliver(site, sent, handle, compiled=True)
+        except Exception as error:
+            site.channel.contain(site.events, site.name, error)
     return (handle if result is None else result).clone()
 
 

@@ -7,6 +7,7 @@ mode `emit` is a plain call. Under Dynamo it becomes one opaque operator, which 
 
 import functools
 import inspect
+import threading
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -15,7 +16,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .channel import Channel
+from .compat.dispatch import remove_dispatch_mode, remove_modes
 from .compat.dynamo import with_side_effects
+from .compat.frames import abandon_trace, may_trace
 from .compat.patching import never_compiled_alone
 from .operator import emit_from_graph, register_site
 
@@ -33,14 +36,30 @@ class Hook:
 
     def __init__(self, site: "Site", method: Callable[..., None]) -> None:
         self.site, self.method = site, method
+        self.closes_watch = method == site.after and site.opens_watch
 
     @never_compiled_alone
     def __call__(self, *args: Any) -> None:
-        """Call the method."""
+        """Call the method. Nothing that goes wrong in it reaches the model."""
+        site, channel = self.site, self.site.channel
+        if torch.compiler.is_dynamo_compiling():
+            try:
+                # `sampled` is read first, so that a graph without the hook serves only one kind of step.
+                if may_trace(site.role, site.opens_watch, bool(channel.sampled)):
+                    with_side_effects(self.method, *args)
+            except Exception:
+                abandon_trace()
+            return
+        watch = channel.thread.watch
         try:
-            with_side_effects(self.method, *args)
+            try:
+                if channel.owner == threading.get_ident() or site.on_all_threads or channel.admits(args[0]):
+                    self.method(*args)
+            finally:
+                if self.closes_watch and watch is not None and watch.site is site and channel.thread.watch is watch:
+                    watch.close()
         except Exception as error:
-            self.site.fail(error)
+            channel.contain(site.events, site.name, error)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Detached, ()
@@ -53,6 +72,12 @@ class Site:
     """The events that are missing if it fails."""
     kind = ""
     """For a block: "embedding", "layer" or "head"."""
+    role = ""
+    """The same for all sites that one compiled graph may serve."""
+    opens_watch = False
+    """Whether it follows its module's forward with a `Watch`, on sampled steps, and does nothing else."""
+    on_all_threads = False
+    """Whether its hooks also run on threads that take no part in the step."""
 
     def __init__(self, channel: Channel, name: str) -> None:
         self.channel, self.name, self.key = channel, name, register_site(self)
@@ -79,6 +104,8 @@ class Site:
 
     def fail(self, error: Exception) -> None:
         """Report that this layer could not be read."""
+        if torch.compiler.is_dynamo_compiling():
+            abandon_trace()
         self.channel.observer.fail(self.events, self.name, error)
 
 
@@ -88,6 +115,7 @@ class Watch(TorchFunctionMode):
     def __init__(self, site: Site) -> None:
         self.site = site
         self.outer: Watch | None = None
+        self.has_failed = False
 
     def open(self) -> None:
         """Enter the mode."""
@@ -98,20 +126,59 @@ class Watch(TorchFunctionMode):
     def close(self) -> None:
         """Leave the mode."""
         self.site.channel.thread.watch = self.outer
-        self.__exit__(None, None, None)
+        if torch.compiler.is_dynamo_compiling():
+            self.__exit__(None, None, None)
+        else:
+            remove_modes(lambda mode: mode is self)
 
-    def see(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Run one of the module's own calls, and return its result."""
-        raise NotImplementedError
+    def before_call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """One of the module's own calls is about to run. It may give a spy: a dispatch mode to run it under."""
+        return None
+
+    def after_call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any, spy: Any) -> None:
+        """That call has returned."""
 
     @never_compiled_alone
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        name = _name_of(func)
-        if torch.compiler.is_dynamo_compiling() and _is_python_method(func):
-            func = functools.partial(_call_method, name)  # Dynamo knows these methods, but cannot trace their bodies
-        if name == "__get__" or self.site.channel.thread.watch is not self:
-            return func(*args, **(kwargs or {}))
-        return with_side_effects(self.see, func, name, args, kwargs or {})
+        """The model's call is made here, once, outside of the guards around our own code."""
+        site, kwargs, spy, name = self.site, kwargs or {}, None, ""
+        looks = site.channel.thread.watch is self and not self.has_failed
+        try:
+            if torch.compiler.is_dynamo_compiling():
+                looks = looks and may_trace(site.role, True, True)
+                if _is_python_method(func):  # Dynamo knows these methods, but cannot trace their bodies
+                    name = _name_of(func)
+                    func = functools.partial(_call_method, name)
+            name = name or _name_of(func)
+            looks = looks and name != "__get__"
+            if looks:
+                spy = with_side_effects(self.before_call, func, name, args, kwargs)
+        except Exception as error:
+            looks = False
+            self._stop(error)
+        if looks and hasattr(self, "see"):
+            return with_side_effects(self.see, func, name, args, kwargs)
+        if spy is None:
+            result = func(*args, **kwargs)
+        else:
+            try:
+                with spy:
+                    result = func(*args, **kwargs)
+            except BaseException:
+                remove_dispatch_mode(spy)
+                raise
+        if looks:
+            try:
+                with_side_effects(self.after_call, func, name, args, kwargs, result, spy)
+            except Exception as error:
+                self._stop(error)
+        return result
+
+    def _stop(self, error: Exception) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            abandon_trace()
+        self.has_failed = True
+        self.site.channel.contain(self.site.events, self.site.name, error)
 
 
 @torch.compiler.assume_constant_result

@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,19 +16,26 @@ from .batch import UNKNOWN_MASK
 from .blocks import BlockSite
 from .calls import CallRecorder
 from .channel import Channel
-from .compat.dispatch import remove_mode, unobserved
-from .compat.dynamo import CompileSettings
+from .compat.dispatch import remove_modes, return_lifted_modes, run_unobserved
+from .compat.dynamo import compile_settings, operator_kept
+from .compat.frames import frames_guarded
 from .compat.modules import add_hooks, remove_hooks, run_hook_last
 from .compat.patching import intercept
 from .compat.pipelining import pipeline_dry_run
 from .discovery.layers import Layers, is_time_first
 from .entry import EntrySite
-from .events import BatchEvent, Observer, ProbesEvent
+from .events import FORWARD_EVENTS, BatchEvent, CallsEvent, Observer, ProbesEvent
+from .fast_paths import FastPathSite, layers_to_shield
 from .moe.site import OwnerSite, RouterSite
-from .site import Hook, Site
-from .types import Wanted
+from .site import Hook, Site, Watch
+from .types import Unreadable, Wanted
 
 _KEYS = itertools.count(-1, -1)
+_OTHER_THREAD = "the model ran only on another thread than the step's, which is not measured. Take the step there"
+_LEFT_OUT = (
+    "torch.compile could not trace the hooks of some layers ({error}), so it compiled them without, and their "
+    "metrics are absent: see coverage()"
+)
 
 
 @dataclass(frozen=True)
@@ -51,10 +60,13 @@ class Tracer:
         self.channel = channel = Channel(layers.root, observer, advise, any_time_first)
         self._step_patches = contextlib.ExitStack()
         self._hooked: list[tuple[nn.Module, int]] = []
-        self._settings = CompileSettings() if adjust_dynamo else contextlib.ExitStack()
+        self._sites: list[Site] = []
+        self._untraced: dict[str, str] = {}  # roles that some graph lacks, with the error that was in the way
+        self._patches = contextlib.ExitStack()
         # Hooks of one role share a key, so that separately compiled blocks share a graph.
-        entry, attention, owner, router, block, calls = itertools.islice(_KEYS, 6)
+        entry, attention, owner, router, block, calls, fast_path = itertools.islice(_KEYS, 7)
         self._calls = CallRecorder(channel, calls) if interests.calls else None
+        self._logged = (CallsEvent,) if interests.calls else ()  # missing, too, if any hook is
         for name, module in layers.attentions.items():
             if (wanted := interests.attention(name)) is not None:
                 self._hook(module, attention, AttentionSite(channel, name, module, wanted))
@@ -73,9 +85,89 @@ class Tracer:
         for name, module in layers.entries:
             below_head = bool(name) and not any(head.startswith(f"{name}.") for head in layers.heads)
             self._hook(module, entry, EntrySite(channel, name, module, interests.probes and below_head))
+        watched = [module for module, key in self._hooked if key in (attention, owner, router)]
+        self._shields = [FastPathSite(channel, module) for module in layers_to_shield(layers.root, watched)]
+        for shield in self._shields:
+            self._hook(shield.module, fast_path, shield)
+        self._patches.enter_context(frames_guarded(self))
+        self._patches.enter_context(operator_kept())
+        if adjust_dynamo:
+            self._patches.enter_context(compile_settings())
 
     def begin_step(self, sampled: bool) -> None:
         """Before the step's first forward pass."""
+        self.channel.owner = threading.get_ident()
+        try:
+            self._prepare_step(sampled)
+        except Exception as error:
+            self.channel.contain((*FORWARD_EVENTS, *self._logged), "", error)
+        self.channel.in_step, self.channel.sampled = True, sampled
+
+    def flush_probes(self) -> None:
+        """Send the probes that are still held."""
+        try:
+            run_unobserved(self.channel.probes.flush)
+        except Exception as error:
+            self.channel.contain((ProbesEvent,), "", error)
+
+    def count_batches(self) -> None:
+        """Send the step's `BatchEvent`s. Only now is it known which batches are the innermost."""
+        try:
+            run_unobserved(self._count_batches)
+            run_unobserved(self._report_untraced)
+        except Exception as error:
+            self.channel.contain(FORWARD_EVENTS, "", error)
+
+    def end_step(self) -> None:
+        """The step is over. This also clears up after Ctrl-C, for which torch calls no hook."""
+        self.channel.in_step = self.channel.sampled = False
+        self._clear_up(self._leave_watches, self._step_patches.close, self.channel.reset)
+
+    def close(self) -> None:
+        """Remove every hook and restore every setting."""
+        self.channel.in_step = self.channel.sampled = False
+        self._clear_up(self.end_step, self._unhook, self._patches.close)
+
+    def is_watching(self) -> bool:
+        """Whether this thread is inside a watch."""
+        return self.channel.thread.watch is not None
+
+    @contextlib.contextmanager
+    def as_other_kind_of_step(self) -> Iterator[None]:
+        """For a while, look to Dynamo's guards like a sampled step if this is none, and the other way round."""
+        sampled = self.channel.sampled
+        try:
+            self._look_sampled(not sampled)
+            yield
+        finally:
+            self._look_sampled(sampled)
+
+    def left_out(self, roles: set[str], error: Exception) -> None:
+        """Because of this error, a graph has been compiled without the hooks in these roles."""
+        described = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
+        self._untraced |= dict.fromkeys(roles, described)
+
+    def _look_sampled(self, sampled: bool) -> None:
+        self.channel.sampled = sampled
+        if self._calls is not None:
+            self._calls.set_hooks(sampled)
+
+    def _clear_up(self, *actions: Callable[[], None]) -> None:
+        """Take every action, whichever fails. One that was cut short is taken again."""
+        first: BaseException | None = None
+        for action in actions:
+            for _ in range(2):
+                try:
+                    action()
+                    break
+                except BaseException as error:
+                    first = first or error
+        if isinstance(first, Exception):
+            self.channel.contain(FORWARD_EVENTS, "", first)
+        elif first is not None:
+            raise first
+
+    def _prepare_step(self, sampled: bool) -> None:
         for module, key in self._outputs:
             run_hook_last(module, key)
         if sampled:
@@ -85,54 +177,50 @@ class Tracer:
             self._calls.begin_step()
         if dry_run := pipeline_dry_run():
             self._step_patches.enter_context(intercept(dry_run, self._paused))
-        self.channel.in_step, self.channel.sampled = True, sampled
 
-    def flush_probes(self) -> None:
-        """Send the probes that are still held."""
-        with unobserved():
-            try:
-                self.channel.probes.flush()
-            except Exception as error:
-                self.channel.observer.fail((ProbesEvent,), "", error)
-
-    def count_batches(self) -> None:
-        """Send the step's `BatchEvent`s. Only now is it known which batches are the innermost."""
+    def _count_batches(self) -> None:
         channel = self.channel
         batches = dict.fromkeys(batch for batch in channel.batches.values() if batch.is_training)
         replaced = {batch.replaces for batch in batches}
         innermost = [batch for batch in batches if batch.shape is not None and batch not in replaced]
-        with unobserved():
-            for batch in innermost:
-                channel.observer.observe(BatchEvent("", batch))
+        for batch in innermost:
+            channel.observer.observe(BatchEvent("", batch))
         if channel.saw_evaluation_with_gradients and not batches:
             channel.advise("the model is in evaluation mode, so its forward pass is not measured. Call model.train()")
+        elif channel.saw_other_thread and not channel.saw_forward:
+            channel.advise(_OTHER_THREAD)
         if any(batch.mask_is_ambiguous for batch in innermost):
             channel.advise(UNKNOWN_MASK)
 
-    def end_step(self) -> None:
-        """The step is over. This also clears up after Ctrl-C, for which torch calls no hook."""
-        self.channel.reset()
-        self._step_patches.close()
-        thread = self.channel.thread
-        while thread.watch is not None:
-            remove_mode(thread.watch)
-            thread.watch = thread.watch.outer
+    def _report_untraced(self) -> None:
+        for site in self._sites if self._untraced else ():
+            if (error := self._untraced.get(site.role)) and (self.channel.sampled or not site.opens_watch):
+                self.channel.advise(_LEFT_OUT.format(error=error), _LEFT_OUT)
+                lost = (*site.events, ProbesEvent) if site.kind else site.events
+                reason = Unreadable(f"torch.compile could not trace its hooks ({error})")
+                self.channel.observer.fail((*lost, *self._logged), site.name, reason)
 
-    def close(self) -> None:
-        """Remove every hook and restore every setting."""
-        self.end_step()
+    def _leave_watches(self) -> None:
+        return_lifted_modes(sys.exc_info()[1])
+        remove_modes(lambda mode: isinstance(mode, Watch) and mode.site.channel is self.channel)
+        for shield in self._shields:
+            shield.clear()
+
+    def _unhook(self) -> None:
         for module, key in self._hooked:
             remove_hooks(module, key)
-        self._hooked, self._outputs = [], []
-        self._settings.close()
+        self._hooked, self._outputs, self._sites, self._shields = [], [], [], []
 
     def _paused(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.channel.in_step = False
         try:
+            self.channel.in_step = False
             return function(*args, **kwargs)
         finally:
             self.channel.in_step = True
 
     def _hook(self, module: nn.Module, key: int, site: Site) -> None:
+        site.role = f"{key} {type(module).__name__}"
+        site.opens_watch = isinstance(site, AttentionSite | OwnerSite | RouterSite)
         add_hooks(module, key, Hook(site, site.before) if hasattr(site, "before") else None, Hook(site, site.after))
         self._hooked.append((module, key))
+        self._sites.append(site)

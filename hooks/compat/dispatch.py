@@ -1,13 +1,14 @@
 """Function modes, dispatch modes and operator schemas."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves
 
 __all__ = ["TorchDispatchMode", "tree_leaves"]
@@ -20,23 +21,48 @@ class AuditMode(TorchDispatchMode):
     """Above 0 while the monitor is computing."""
 
 
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    """Compute out of sight of autograd, autocast and all modes, such as selective checkpointing's."""
-    modes = _only_audit_modes() if torch._C._len_torch_dispatch_stack() else contextlib.nullcontext()
-    with torch._C.DisableTorchFunction(), torch.no_grad(), torch._C._DisableAutocast(), modes:
-        yield
+def _out_of_sight() -> Generator[None, None, None]:
+    """Only C++ undoes these changes, since a signal handler's exception could cut a Python `__exit__` short."""
+    gradients = torch.is_grad_enabled()
+    modes = _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else []
+    audits = [(mode, mode.depth) for mode in modes if isinstance(mode, AuditMode)]
+    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+        try:
+            torch._C._set_grad_enabled(False)
+            if modes:
+                _set_dispatch_modes([mode for mode, _ in audits], [(mode, depth + 1) for mode, depth in audits])
+            yield
+        finally:
+            try:
+                torch._C._set_grad_enabled(gradients)
+                if modes:
+                    _set_dispatch_modes(modes, audits)
+            except BaseException:
+                _set_dispatch_modes(modes, audits)
+                raise
 
 
-@contextlib.contextmanager
-def _only_audit_modes() -> Iterator[None]:
-    audits = [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, AuditMode)]
-    with _disable_current_modes(), contextlib.ExitStack() as stack:
-        for mode in audits:
-            stack.enter_context(mode)
-            stack.callback(setattr, mode, "depth", mode.depth)
-            mode.depth += 1
-        yield
+def _set_dispatch_modes(modes: Sequence[Any], depths: Sequence[tuple[AuditMode, int]] = ()) -> None:
+    for mode in reversed(_get_current_dispatch_mode_stack()):
+        torch._C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None))
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
+    for mode, depth in depths:
+        mode.depth = depth
+
+
+unobserved = contextlib.contextmanager(_out_of_sight)
+"""Compute out of sight of autograd, autocast and all modes, such as selective checkpointing's."""
+
+
+def run_unobserved(function: Callable[..., Any], /, *args: Any) -> Any:
+    """Call a function as under `unobserved()`. All is restored at once, wherever a signal handler raises."""
+    scope = _out_of_sight()
+    try:
+        next(scope)
+        return function(*args)
+    finally:
+        scope.close()
 
 
 def efficient_attention_lse(q: Tensor, k: Tensor, bias: Tensor, scale: float) -> Tensor:
@@ -66,12 +92,43 @@ class OperatorMode(TorchDispatchMode):
             torch._C._push_on_torch_dispatch_stack(self)
 
 
-def remove_mode(mode: TorchFunctionMode) -> None:
-    """Take a mode off this thread's stack, wherever it stands."""
-    stack = [torch._C._pop_torch_function_stack() for _ in range(torch._C._len_torch_function_stack())]
-    for other in reversed(stack):
-        if other is not mode:
-            torch._C._push_on_torch_function_stack(other)
+def remove_modes(is_unwanted: Callable[[TorchFunctionMode], bool]) -> None:
+    """Take some function modes off this thread's stack, wherever they stand."""
+    kept = [mode for mode in torch.overrides._get_current_function_mode_stack() if not is_unwanted(mode)]
+    if len(kept) == torch._C._len_torch_function_stack():
+        return
+    try:
+        _set_function_modes(kept)
+    except BaseException:  # from a signal handler, which must not cost the user their own modes
+        _set_function_modes(kept)
+        raise
+
+
+def _set_function_modes(modes: Sequence[TorchFunctionMode]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch._C._pop_torch_function_stack()
+    for mode in modes:
+        torch._C._push_on_torch_function_stack(mode)
+
+
+def return_lifted_modes(error: BaseException | None) -> None:
+    """torch lifts a function mode while it runs. If `error` cut that short, the mode would come back much later."""
+    lifting = torch.overrides._pop_mode_temporarily.__wrapped__.__code__  # type: ignore[attr-defined]
+    for frame, _ in traceback.walk_tb(error.__traceback__ if error else None):
+        if frame.f_globals is vars(contextlib):
+            generator: Any = getattr(frame.f_locals.get("self"), "gen", None)
+            if getattr(generator, "gi_code", None) is lifting:
+                generator.close()
+
+
+def remove_dispatch_mode(mode: TorchDispatchMode) -> None:
+    """Leave a mode whose `with` may have been cut short."""
+    others = [other for other in _get_current_dispatch_mode_stack() if other is not mode]
+    _set_dispatch_modes(others)
+    if not others:  # Dynamo compiles nothing while these are set
+        flags = vars(torch.utils._python_dispatch)
+        flags.update({name: False for name, value in flags.items() if name.startswith("_is_in_") and value is True})
+        flags.get("set_is_in_mode_without_ignore_compile_internals", bool)(False)
 
 
 def operator_name(func: Any) -> str:

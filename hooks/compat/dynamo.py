@@ -8,10 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .frames import extra_compilations
 from .patching import intercept
 
 _BEFORE_2_10 = torch.torch_version.TorchVersion(torch.__version__) < "2.10"
 _KEPT: list[Any] = []
+_SETTINGS = {
+    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # hooks enter a mode inside checkpoints
+    "skip_nnmodule_hook_guards": False,  # else a graph of a model without hooks serves ours too
+}
+_USERS_SETTINGS: dict[str, Any] = {}
+_HOLDERS: list[object] = []
 
 
 @contextlib.contextmanager
@@ -38,48 +45,54 @@ def keep_in_graphs(operator: Any) -> None:
     _KEPT.append(operator)
 
 
-class CompileSettings:
-    """The Dynamo settings that hooks need, held for as long as any instance is open."""
+@contextlib.contextmanager
+def operator_kept() -> Iterator[None]:
+    """While open, the compilers below Dynamo neither drop nor refuse what was given to `keep_in_graphs`."""
+    from torch._functorch import partitioners
+    from torch.utils.checkpoint import CheckpointPolicy
 
-    _holders = 0
-    _patch = contextlib.ExitStack()
+    def never_recompute(partition: Callable[..., Any], joint: Any, *args: Any, **kwargs: Any) -> Any:
+        for node in joint.graph.nodes:  # beside a checkpoint, this partitioner takes no other node with an effect
+            if node.op == "call_function" and node.target in _KEPT:
+                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
+        return partition(joint, *args, **kwargs)
 
-    def __init__(self) -> None:
-        from torch import _dynamo
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(intercept(partitioners.default_partition, never_recompute))
+        if not hasattr(torch._library.utils, "is_impure"):  # an older Inductor ignores `has_side_effect`
+            from torch._inductor.ir import FallbackKernel
 
-        if not CompileSettings._holders:
-            settings = {
-                "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # hooks enter a mode inside checkpoints
-                "skip_nnmodule_hook_guards": False,  # else a graph of a model without hooks serves ours too
-                "recompile_limit": 2 * _dynamo.config.recompile_limit,  # each graph has a second one for sampled steps
-            }
-            for name, value in settings.items():
-                if not hasattr(_dynamo.config, name):  # torch 2.9 lacks the first
-                    continue
-                self._patch.callback(setattr, _dynamo.config, name, getattr(_dynamo.config, name))
-                setattr(_dynamo.config, name, value)
-            if not hasattr(torch._library.utils, "is_impure"):  # an older Inductor ignores `has_side_effect`
-                from torch._inductor.ir import FallbackKernel
+            stack.enter_context(
+                intercept(FallbackKernel.has_side_effects, lambda ask, node: node.op_overload in _KEPT or ask(node))
+            )
+        yield
 
-                self._patch.enter_context(
-                    intercept(FallbackKernel.has_side_effects, lambda ask, node: node.op_overload in _KEPT or ask(node))
-                )
-        CompileSettings._holders += 1
-        if _dynamo.convert_frame.FRAME_COMPILE_COUNTER:  # graphs from before would never call the hooks
-            _dynamo.reset_code_caches()
 
-    def close(self) -> None:
-        """Restore the settings, unless another instance still needs them."""
-        CompileSettings._holders -= 1
-        if not CompileSettings._holders:
-            self._patch.close()
+@contextlib.contextmanager
+def compile_settings() -> Iterator[None]:
+    """The Dynamo settings that hooks need, held until the last of these contexts ends."""
+    from torch._dynamo import config
+
+    holder = object()
+    try:
+        _HOLDERS.append(holder)
+        for name, value in _SETTINGS.items():
+            if hasattr(config, name):  # torch 2.9 lacks the first
+                _USERS_SETTINGS.setdefault(name, getattr(config, name))
+                setattr(config, name, value)
+        yield
+    finally:
+        _HOLDERS[:] = [other for other in _HOLDERS if other is not holder]
+        while _USERS_SETTINGS and not _HOLDERS:
+            setattr(config, *_USERS_SETTINGS.popitem())
 
 
 def recompilations() -> int:
-    """How often Dynamo has compiled a function that it had compiled before."""
+    """How often Dynamo has compiled a function again, leaving out what it would not have without a monitor."""
     from torch._dynamo import convert_frame
 
-    return sum(count - 1 for count in convert_frame.FRAME_COMPILE_COUNTER.values())
+    counts = list(convert_frame.FRAME_COMPILE_COUNTER.items())
+    return sum(max(0, count - 1 - extra_compilations(frame)) for frame, count in counts)
 
 
 @contextlib.contextmanager

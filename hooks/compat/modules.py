@@ -25,6 +25,16 @@ def run_hook_last(module: nn.Module, key: int) -> None:
         module._forward_hooks[key] = module._forward_hooks.pop(key)
 
 
+def has_other_hooks(module: nn.Module) -> bool:
+    """Whether it has a forward hook or pre-hook that is not a monitor's."""
+    return any(key >= 0 for key in (*module._forward_hooks, *module._forward_pre_hooks))
+
+
+def is_replica(module: nn.Module | None) -> bool:
+    """Whether this is one of `DataParallel`'s copies, which share the original's hooks."""
+    return getattr(module, "_is_replica", False)
+
+
 def remove_hooks(module: nn.Module, key: int) -> None:
     """Undo `add_hooks`."""
     for hooks in (

@@ -32,13 +32,22 @@ def intercept(function: Any, around: Callable[..., Any]) -> Iterator[None]:
     """
     if inspect.ismethod(function):
         function, around = function.__func__, functools.partial(_on_object, function.__self__, around)
-    with _LOCK:
-        patch = _PATCHES.get(function) or _PATCHES.setdefault(function, _Patch(function))
-        patch.apply([*patch.arounds, around])
     try:
+        with _LOCK:
+            patch = _PATCHES.get(function) or _PATCHES.setdefault(function, _Patch(function))
+            patch.apply([*patch.arounds, around])
         yield
     finally:
-        with _LOCK:
+        try:
+            _withdraw(function, around)
+        except BaseException:  # from a signal handler
+            _withdraw(function, around)
+            raise
+
+
+def _withdraw(function: Any, around: Callable[..., Any]) -> None:
+    with _LOCK:
+        if patch := _PATCHES.get(function):
             patch.apply([other for other in patch.arounds if other is not around])
             if not patch.arounds:
                 del _PATCHES[function]

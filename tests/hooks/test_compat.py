@@ -142,7 +142,7 @@ def test_unobserved_work():
 def test_a_mode_is_removed_from_under_another():
     lower = BaseTorchFunctionMode().__enter__()
     with BaseTorchFunctionMode() as upper:
-        dispatch.remove_mode(lower)
+        dispatch.remove_modes(lambda mode: mode is lower)
         assert torch.overrides._get_current_function_mode_stack() == [upper]
 
 
@@ -159,12 +159,12 @@ def test_a_function_is_traced_only_inside_a_caller():
 
 def test_settings_are_held_until_the_last_close_and_recompilations_are_counted():
     torch.compiler.reset()
-    limit = torch._dynamo.config.recompile_limit
-    first, second = dynamo.CompileSettings(), dynamo.CompileSettings()
-    first.close()
-    assert torch._dynamo.config.recompile_limit == 2 * limit
-    second.close()
-    assert torch._dynamo.config.recompile_limit == limit
+    first, second = dynamo.compile_settings(), dynamo.compile_settings()
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        assert not torch._dynamo.config.skip_nnmodule_hook_guards
+    assert torch._dynamo.config.skip_nnmodule_hook_guards
     double = torch.compile(lambda x: x * 2, backend="eager")
     for count, dtype in enumerate([torch.float32, torch.float64, torch.int64]):
         double(torch.ones(1, dtype=dtype))
