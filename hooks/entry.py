@@ -52,7 +52,7 @@ class EntrySite(Site):
         thread.entered.append((self, thread.handle))
         if not torch.compiler.is_dynamo_compiling() and module.training and is_capturing():
             self.channel.saw_capture |= torch.is_grad_enabled()
-        if not module.training:
+        if not (module.training and torch.is_grad_enabled()):
             self.channel.saw_evaluation = True
         if not self.is_idle(module):
             training = module.training or self.channel.root.training  # Lightning leaves an inner model as it was loaded
