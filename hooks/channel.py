@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, Protocol
 
@@ -72,6 +73,8 @@ class Channel:
         self.saw_evaluation_with_gradients = False
         self.probes = ProbeBuffer(observer, time_first)
         self.micro_batches = 0
+        self.later_parts: Counter[int] = Counter()
+        """The same count for each further pipeline stage on this rank."""
         self.saw_evaluation = False
         """Set when the model runs in evaluation mode."""
         self.saw_forward = False
@@ -120,6 +123,7 @@ class Channel:
         self.in_step = self.sampled = self.saw_forward = self.saw_other_thread = False
         self.batches.clear()
         self.probes.clear()
+        self.later_parts.clear()
         self.micro_batches, self.saw_evaluation = 0, False
         self.thread.handle, self.thread.entered, self.thread.latest_batch = _NO_BATCH, [], None
         self.thread.watch, self.thread.lifted = None, []

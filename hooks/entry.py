@@ -14,6 +14,7 @@ from .cuda_graphs import is_capturing
 from .gradient_probes import probe_gradients, probe_slopes
 from .operator import message
 from .site import Site
+from .stated_batch import batch_reader
 
 message(BatchInputs)
 
@@ -40,9 +41,13 @@ class EntrySite(Site):
 
     events = events.FORWARD_EVENTS
 
-    def __init__(self, channel: Channel, name: str, module: nn.Module, probe_output: bool) -> None:
+    def __init__(
+        self, channel: Channel, name: str, module: nn.Module, probe_output: bool, part: int = 0, last_part: int = 0
+    ) -> None:
+        """A rank may run several pipeline stages on the same tokens. This module is in number `part` of them."""
         super().__init__(channel, "")  # without the batch, no layer can be measured
-        self.parameters = parameter_names(module)
+        self.parameters, self.reader = parameter_names(module), batch_reader(module)
+        self.part, self.takes_labels = part, part == last_part
         self.media = bool(OTHER_MODALITY.search(name))
         self.probe_output, self.is_whole_model = probe_output, not name
 
@@ -56,6 +61,8 @@ class EntrySite(Site):
             self.channel.saw_evaluation = True
         if not self.is_idle(module):
             training = module.training or self.channel.root.training  # Lightning leaves an inner model as it was loaded
+            if self.reader is not None:
+                args, kwargs = (), self.reader(module, args, kwargs)
             handle = self.emit(batch_inputs(self.parameters, args, kwargs, training, self.media))
             thread.handle = thread.handle if handle is None else handle
 
@@ -87,14 +94,18 @@ class EntrySite(Site):
 
     def _enter(self, inputs: BatchInputs, outer: Batch | None) -> Tensor:
         channel = self.channel
-        root = Batch(is_training=inputs.training and inputs.gradients, micro_batch=channel.micro_batches)
+        earlier = channel.later_parts[self.part] if self.part else channel.micro_batches
+        root = Batch(is_training=inputs.training and inputs.gradients, micro_batch=earlier, part=self.part)
         batch = open_batch(outer or root, inputs)
-        if outer is None and batch.is_training:
+        if outer is None and batch.is_training and self.part:
+            channel.later_parts[self.part] += 1
+        elif outer is None and batch.is_training:
             channel.micro_batches += 1
             samples = inputs.samples if batch.shape is None else batch.shape[0]
             samples = samples if channel.probes.knows_rows(batch) else 0
             channel.observer.observe(events.MicroBatchEvent("", batch, samples, inputs.token_ids))
-        if batch.is_training and batch.labels is not None and (outer is None or outer.labels is None):
+        has_labels = self.takes_labels and batch.labels is not None
+        if batch.is_training and has_labels and (outer is None or outer.labels is None):
             channel.observer.observe(events.LabelsEvent("", batch))
         channel.saw_evaluation_with_gradients |= outer is None and inputs.gradients and not inputs.training
         return channel.handle_for(batch)

@@ -69,13 +69,14 @@ class Tracer:
         self._logged = (CallsEvent,) if interests.calls else ()  # missing, too, if any hook is
         for name, module in layers.attentions.items():
             if (wanted := interests.attention(name)) is not None:
-                self._hook(module, attention, AttentionSite(channel, name, module, wanted))
+                self._hook(module, attention, AttentionSite(channel, name, module, wanted, layers.parent_of(name)))
         owners: dict[nn.Module, OwnerSite] = {}
         for name, found in layers.routers.items() if interests.routers else ():
             if found.owner not in owners:
                 owners[found.owner] = OwnerSite(channel, name)
                 self._hook(found.owner, owner, owners[found.owner])
-            site = RouterSite(channel, name, found.module, owners[found.owner], interests.experts(name))
+            beside = list(found.experts.values())
+            site = RouterSite(channel, name, found.module, owners[found.owner], interests.experts(name), beside)
             self._hook(found.module, router, site)
         for name, module in layers.blocks.items() if interests.blocks or interests.probes else ():
             kind = "head" if name in layers.heads else "embedding" if name in layers.embeddings else "layer"
@@ -84,7 +85,8 @@ class Tracer:
         self._outputs = [(module, key) for module, key in self._hooked if key in (router, block)]
         for name, module in layers.entries:
             below_head = bool(name) and not any(head.startswith(f"{name}.") for head in layers.heads)
-            self._hook(module, entry, EntrySite(channel, name, module, interests.probes and below_head))
+            part = layers.part_of.get(module, 0), max(layers.part_of.values(), default=0)
+            self._hook(module, entry, EntrySite(channel, name, module, interests.probes and below_head, *part))
         watched = [module for module, key in self._hooked if key in (attention, owner, router)]
         self._shields = [FastPathSite(channel, module) for module in layers_to_shield(layers.root, watched)]
         for shield in self._shields:
@@ -183,7 +185,7 @@ class Tracer:
         batches = dict.fromkeys(batch for batch in channel.batches.values() if batch.is_training)
         replaced = {batch.replaces for batch in batches}
         innermost = [batch for batch in batches if batch.shape is not None and batch not in replaced]
-        for batch in innermost:
+        for batch in (batch for batch in innermost if not batch.part):
             channel.observer.observe(BatchEvent("", batch))
         if channel.saw_evaluation_with_gradients and not batches:
             channel.advise("the model is in evaluation mode, so its forward pass is not measured. Call model.train()")

@@ -10,8 +10,8 @@ from torch import Tensor
 from ..distributed.statistics import Merge, upload
 from ..distributed.window import Column
 from ..hooks.batch import Batch
+from ..hooks.discovery.kinds import output_features
 from ..hooks.discovery.layers import Layers
-from ..hooks.discovery.wrappers import unadapted
 from ..hooks.events import BlockEvent, Probe, ProbesEvent
 from ..hooks.probes import token_norms
 from ..hooks.types import Unreadable
@@ -36,7 +36,7 @@ def per_token(output: Tensor, batch: Batch) -> Tensor:
 def check_whole_vocabulary(layers: Layers, event: BlockEvent) -> None:
     """Raise if this is an output head whose logits are sharded over ranks."""
     head = layers.heads.get(event.layer)
-    if head is not None and event.output.shape[-1] < unadapted(head).out_features:  # type: ignore[operator]
+    if head is not None and event.output.shape[-1] < (output_features(head) or 0):
         raise Unreadable("each rank has only a part of the vocabulary")
 
 
