@@ -20,7 +20,7 @@ from .held import Held
 from .rule import Rule, RuleFunction
 from .rules import RULES
 from .sample import BuiltinSample, StepFacts, UserSample
-from .validation import check_muted, check_rules, checked_memory
+from .validation import check_muted, check_rules, checked_memory, idle_action
 
 _STATE_VERSION = 1
 
@@ -35,6 +35,8 @@ class AlertEngine:
         own = [Rule(function) for function in check_rules(rules)]
         flagged = [rule for rule in RULES.values() if any(getattr(config, flag) for flag in rule.flags)]
         check_muted(config.mute, [rule.kind for rule in own])
+        if not own and (advice := idle_action(config)):
+            warnings.warn(f"internal-metrics: {advice}", stacklevel=4)
         self.is_counted = config.alerts or config.checks or bool(own)
         """Whether records get `alerts/count`."""
         self._config, self._catalog = config, catalog or Catalog()

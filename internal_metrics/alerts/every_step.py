@@ -62,7 +62,7 @@ class EveryStep:
         for step in facts.steps:
             yield StepSample(step, thresholds, self.tracker.observe(step, thresholds, facts.loss_scaled), facts)
         if end is not None:
-            yield StepSample(Step(end), thresholds, self.tracker.finish(), facts)
+            yield StepSample(Step(end), thresholds, self.tracker.finish(), facts, is_end=True)
 
     def _has_room_for_note(self, kind: str, step: int) -> bool:
         paid_until = max(self.paid_until.get(kind, step), step) + _STEPS_PER_NOTE

@@ -117,6 +117,8 @@ class StepSample:
     verdicts: Sequence[Spike]
     """Those that this step settles. They may be about earlier steps."""
     facts: StepFacts = field(default_factory=StepFacts)
+    is_end: bool = False
+    """Whether the run is over. `step` then holds only the last step's number."""
     memory: dict[str, Any] = field(default_factory=dict)
 
     def spikes(self, signal: str) -> list[Spike]:

@@ -1,13 +1,15 @@
-"""Check a user's rules before step 1, and what they keep in their memory."""
+"""Check a user's rules and alert settings before step 1, and what they keep in their memory."""
 
 import inspect
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
+from ..config import MetricsConfig
 from ..config.settings import nearest
 from .rule import RuleFunction
 from .rules import RULES
 
+_DECIDING_FLAGS = ("alerts", "nonfinite", "gradients", "activations", "checks")
 _FORM = "Write it as `def my_alert(sample): ...`, named after its kind of alert."
 
 
@@ -32,6 +34,17 @@ def check_muted(muted: Iterable[str], own_kinds: Iterable[str]) -> None:
     for kind in muted:
         if kind not in kinds:
             raise ValueError(f"mute names {kind!r}, which is no kind of alert or note. {nearest(kind.lower(), kinds)}")
+
+
+def idle_action(config: MetricsConfig) -> str | None:
+    """A warning, if `on_alert` waits for alerts that the flags leave off. Flags that were given are meant."""
+    off = [flag for flag in _DECIDING_FLAGS if not getattr(config, flag)]
+    has_rules = config.alerts or config.nonfinite or config.checks
+    if config.on_alert == "warn" or (has_rules and (config.preset != "light" or config.model_fields_set >= set(off))):
+        return None
+    action = "on_alert" if callable(config.on_alert) else f"on_alert={config.on_alert!r}"
+    fix = ", ".join(f"{flag}=True" for flag in off) + (', or preset="standard"' if config.preset == "light" else "")
+    return f"{action} {'misses some failures' if has_rules else 'can never act'} with these flags. Set {fix}."
 
 
 def _checked_name(function: Any) -> str:

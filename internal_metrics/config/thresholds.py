@@ -46,7 +46,13 @@ class Thresholds(Settings):
     slowdown: Factor = 2.0
     """`slowdown`: a step's time over its recent level, both in all and per token."""
     slowdown_seconds: Positive = 0.05
-    """`slowdown` also needs the step to lose this many seconds."""
+    """`slowdown`, `straggler` and `data_stall` also need the step to lose this many seconds."""
+    straggler: Factor = 1.5
+    """`straggler`: one rank's time over the other ranks', without the time that they wait for each other."""
+    data_stall: Share = 0.5
+    """`data_stall`: the share of a step's time that is spent before it begins."""
+    activation_growth: Factor = 8.0
+    """`activation_growth`: how many times a block's output RMS must grow in one steady climb."""
     patience: Count = 3
     """Samples in a row that `attn_entropy_collapse`, `router_collapse`, `grad_vanishing` and `slowdown` wait for."""
     recovery: Count = 3

@@ -8,6 +8,8 @@ import torch
 
 Seconds = float | Callable[[], float]
 """On a GPU, a function that waits for the device."""
+Mark = float | torch.cuda.Event
+"""A moment on the host, or in a GPU's queue."""
 
 
 class Clock:
@@ -15,38 +17,51 @@ class Clock:
 
     def __init__(self) -> None:
         self._device: torch.device | None = None
-        self._idle_since: float | torch.cuda.Event | None = None
-        self._began: float | torch.cuda.Event = 0.0
+        self.idle_since: Mark | None = None
+        self.began: Mark = 0.0
 
     def restart(self) -> None:
         """The wait for the next step begins now."""
-        self._idle_since = None if self._device is None else self._now()
+        self.idle_since = None if self._device is None else self.now()
 
     def skip_wait(self) -> None:
         """Something else is happening between two steps, and we do not know when it ends."""
-        self._idle_since = None
+        self.idle_since = None
 
     def begin_step(self, device: torch.device) -> None:
         """A step begins on this device."""
         if device != self._device:
-            self._device, self._idle_since = device, None
-        self._began = self._now()
+            self._device, self.idle_since = device, None
+        self.began = self.now()
 
     def end_step(self) -> tuple[Seconds, Seconds | None]:
         """The step's time with the wait before it, and that wait alone if it is known."""
-        since, began = self._idle_since, self._began
-        self._idle_since = ended = self._now()
+        since, began = self.idle_since, self.began
+        self.idle_since = ended = self.now()
         if since is None:
             return _between(began, ended), None
         return _between(since, ended), _between(since, began)
 
-    def _now(self) -> float | torch.cuda.Event:
+    def now(self) -> Mark:
+        """The present, on the device of the step."""
         if self._device is not None and self._device.type == "cuda":
             return torch.cuda.current_stream(self._device).record_event(torch.cuda.Event(enable_timing=True))
         return time.perf_counter()
 
 
-def _between(start: float | torch.cuda.Event, end: float | torch.cuda.Event) -> Seconds:
+def has_passed(mark: Mark) -> bool:
+    """Whether the device has reached a mark. It does not wait."""
+    return isinstance(mark, float | int) or mark.query()
+
+
+def seconds_between(start: Mark, end: Mark) -> float:
+    """The time between two marks that have passed."""
+    if isinstance(start, float | int) or isinstance(end, float | int):
+        return end - start if isinstance(start, float | int) and isinstance(end, float | int) else 0.0
+    return max(0.0, start.elapsed_time(end) / 1000) if start.device == end.device else 0.0
+
+
+def _between(start: Mark, end: Mark) -> Seconds:
     return end - start if isinstance(end, float) else functools.partial(_elapsed, start, end)  # type: ignore[operator,arg-type]
 
 

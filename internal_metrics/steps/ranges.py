@@ -1,0 +1,9 @@
+"""Facts about number formats."""
+
+from typing import NamedTuple
+
+
+class OutputRanges(NamedTuple):
+    """The largest finite value of the dtype of each block's output."""
+
+    by_block: dict[str, float]
