@@ -144,7 +144,7 @@ class BaseMetric:
         for layer in dict.fromkeys(slot.layer for slot in self.slots()):
             yield from ((f"{family.name}/{layer}", layer) for family in self.families if family.axis != "run")
 
-    def why_absent(self, tag: str, layer: str) -> str:
+    def why_absent(self, tag: str, layer: str) -> str | None:
         """The reason that `coverage()` gives for a missing tag when nothing went wrong."""
         return "it did not run on a real token in a training forward of this step"
 

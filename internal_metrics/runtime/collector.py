@@ -38,11 +38,14 @@ HANDLERS: dict[type, str] = {
     events.BatchEvent: "on_batch",
     events.LabelsEvent: "on_labels",
     events.AttentionEvent: "on_attention",
+    events.FrozenAttentionEvent: "on_frozen_attention",
+    events.CallsEvent: "on_calls",
     events.RouterEvent: "on_router",
     events.ExpertsEvent: "on_experts",
     events.BlockEvent: "on_block",
     events.ProbesEvent: "on_probes",
     events.LossEvent: "on_loss",
+    events.OutputEvent: "on_output",
 }
 """A metric gets the events for which it has a method. Only those that some metric gets are captured."""
 
@@ -84,7 +87,8 @@ class Collector:
         )
         self.failures, self._absences = Failures(), AbsenceCheck(self.context)
         self.context.window = window = Window(self._use(self._build_metrics()), device)
-        acting = config.on_alert in ("save", "stop") and (sorted(rule_names), config.alerts, repr(config.thresholds))
+        judging = sorted(rule_names), config.alerts, config.mute, repr(config.thresholds)
+        acting = config.on_alert in ("save", "stop") and judging
         settings = config.interval, config.on_alert == "warn", window.columns, acting
         self.reducer.check_agreement(settings, window.maxima_in(min(config.interval, DETAILED_STEPS)))
         self._in_step = False
@@ -125,6 +129,7 @@ class Collector:
             experts=lambda layer: bool(self._listening(events.ExpertsEvent, layer)),
             blocks=any_gets(events.BlockEvent),
             probes=any_gets(events.ProbesEvent),
+            calls=any_gets(events.CallsEvent),
         )
 
     def begin_step(self, step: int, sampled: bool) -> None:
@@ -152,8 +157,7 @@ class Collector:
         """During forward and backward: pass an event of the hooks to the metrics that handle it."""
         if isinstance(event, events.OutputEvent):
             self._for_gradients(self.context.training.model_returned, event.outputs, self.context.parameters.tensors)
-            return
-        if isinstance(event, events.AttentionEvent):
+        elif isinstance(event, events.AttentionEvent):
             self._attention_seen.add(event.layer)
         elif self._recent_rows is not None and isinstance(event, events.MicroBatchEvent):
             self._recent_rows.keep(self.context.step, event)
@@ -339,7 +343,7 @@ class Collector:
         layers = self.context.layers.attentions if self.context.sampled else ()
         return [layer for layer in layers if layer not in heard and self._listening(events.AttentionEvent, layer)]
 
-    def reasons(self) -> dict[str, str]:
+    def reasons(self) -> dict[str, str | None]:
         """Every tag that this rank should give, with the reason for it if it is absent."""
         return {tag: self._reason(metric, tag, layer) for metric in self.metrics for tag, layer in metric.tags()}
 
@@ -396,7 +400,7 @@ class Collector:
             return False
         return True
 
-    def _reason(self, metric: BaseMetric, tag: str, layer: str) -> str:
+    def _reason(self, metric: BaseMetric, tag: str, layer: str) -> str | None:
         elsewhere = self._gaps.get((metric, layer)) or self._gaps.get((metric, ""))
         return self.failures.reason(metric, layer) or elsewhere or metric.why_absent(tag, layer)
 
