@@ -7,10 +7,10 @@ Dynamo traces all of this.
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..discovery.wrappers import unadapted
 from ..types import CASTS, RouterOutput
+from .capacity import dropped_in
 
 PRODUCTS = ("linear", "matmul", "__matmul__", "mm", "addmm", "bmm", "einsum", "grouped_mm", "_grouped_mm")
 _SQUASHES = ("softmax", "sigmoid", "softplus")
@@ -40,19 +40,16 @@ def flat(tensor: Tensor) -> Tensor:
     return tensor.reshape(rows_of(tensor), tensor.shape[-1])
 
 
-def has_capacity(router: nn.Module) -> bool:
-    """Whether a router states a capacity, beyond which it drops tokens."""
-    return any("capacity" in key for key in vars(unadapted(router)))
-
-
 class Decision:
     """The evidence on one call of a router."""
 
-    def __init__(self, has_capacity: bool) -> None:
-        self.has_capacity = has_capacity
+    def __init__(self, has_capacity: bool, top_k: int | None) -> None:
+        self.has_capacity, self.top_k = has_capacity, top_k
+        self.views: list[Tensor] = []  # where a fused product leaves the only sight of the logits
         self.products: list[Tensor] = []
         self.squashed: list[tuple[Tensor, Tensor]] = []  # (scores from a softmax or the like, the logits behind them)
-        self.chosen: list[Tensor] = []  # whatever depends on a selection, and so is no logits
+        # Whatever depends on a selection, and so is no logits, with the number of selections up to that one.
+        self.chosen: list[tuple[Tensor, int]] = []
         self.selections: list[Selection] = []
         self.narrowed: Tensor | None = None
         self.overwritten = False
@@ -61,8 +58,11 @@ class Decision:
     def see(self, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Note one call made by the router, or by its owner before the experts run."""
         source = args[0] if args else None
-        if isinstance(result, Tensor) and self.chosen and self._is_chosen(*args, *kwargs.values()):
-            self.chosen.append(result)
+        target = source if name == "__setitem__" else result
+        if isinstance(target, Tensor) and self.chosen and (origin := self._origin(*args, *kwargs.values())):
+            self.chosen.append((target, origin))
+        if name == "view" and self.returned is None and not self.selections and result.is_floating_point():
+            self.views.append(result)
         if name in PRODUCTS:
             if self.returned is None:
                 self.products.append(result)
@@ -78,7 +78,7 @@ class Decision:
             last = self.selections[-1]
             if name == "masked_fill" and source is last.raw:
                 self.overwritten = True  # a skipped expert's index is hidden from the experts
-            elif name == "gather" and args[-1] is last.raw and not source.is_floating_point():
+            elif name == "gather" and args[-1] is last.raw and self._is_table(source):
                 self.selections[-1] = Selection(last.kind, last.scores, result, result, remapped=True)
             elif name == "__getitem__" and source is last.raw and result.shape[:-1] == source.shape[:-1]:
                 self.narrowed = result
@@ -86,23 +86,36 @@ class Decision:
                 narrowed: Any = self.narrowed  # k of a top k + 1
                 self.selections[-1] = Selection(last.kind, last.scores, narrowed, narrowed)
 
-    def conclude(self) -> RouterOutput | None:
-        """The decision, or None while no experts have been chosen."""
+    def before_change(self, tensor: Any) -> None:
+        """Keep the logits as they were for the first choice, if noise for a second is about to be added in place."""
+        if self.selections and any(tensor is product for product in self.products):
+            self.products[:] = [item.detach().clone() if item is tensor else item for item in self.products]
+
+    def conclude(self) -> tuple[RouterOutput, Tensor | None] | None:
+        """The decision and any bool [tokens, experts] that states it; or None while no experts have been chosen."""
         returned = [tensor for tensor in self.returned or [] if tensor.ndim >= 2]
         floats = [tensor for tensor in returned if tensor.is_floating_point()]
         if not floats and not self.products:
             return None
         tokens = rows_of(floats[0] if floats else self.products[-1])
+        capped = self.has_capacity or any(self._is_dispatch_mask(tensor) for tensor in returned)
+        if capped and self.selections and all(rows_of(item.indices) != tokens for item in self.selections):
+            tokens = rows_of(self.selections[-1].indices)  # it returns [tokens, experts, capacity] or [k, tokens]
         floats = [tensor for tensor in floats if rows_of(tensor) == tokens]
         integers = [t for t in returned if t.dtype in (torch.int32, torch.int64) and rows_of(t) == tokens]
-        selections = [item for item in self.selections if rows_of(item.indices) == tokens]
+        maps = [] if integers else [t for t in returned if t.dtype == torch.bool and rows_of(t) == tokens]
+        # A selection that its map does not depend on, as for an auxiliary loss, routes nothing.
+        made = self.selections[: self._origin(maps[0])] if maps else self.selections
+        selections = [item for item in made if rows_of(item.indices) == tokens]
         kinds = [item.kind for item in selections]
         kind = "topk" if "topk" in kinds else "argmax" if "argmax" in kinds else "max"
         picks = [item for item in selections if item.kind == kind]
-        told = bool(integers) and not (picks and (self.has_capacity or self.overwritten))
+        if maps and not picks and not capped:
+            return self._from_map(flat(maps[0]))
+        told = bool(integers) and not (picks and (capped or self.overwritten))
         if not told and not picks:
             return None
-        one_by_one = self.has_capacity and kind == "argmax"
+        one_by_one = (capped or bool(maps)) and kind == "argmax"
         indices = (
             integers[0] if told else torch.cat([item.indices for item in (picks if one_by_one else picks[-1:])], -1)
         )
@@ -112,28 +125,52 @@ class Decision:
         output: RouterOutput = {"logits": flat(logits), "indices": flat(indices)}
         if weights := [tensor for tensor in floats if tensor.shape[-1] == indices.shape[-1]]:
             output["weights"] = weights[-1]
-        # What survives a capacity comes back as masks or gates over all experts.
-        dense = [t for t in returned if self.has_capacity and t.numel() == logits.numel() and self._is_chosen(t)]
-        if dense:
-            kept = torch.stack([tensor.reshape(tokens, -1) != 0 for tensor in dense]).any(0)
-            output["dropped"] = ~kept.gather(1, output["indices"].long())
-        return output
+        if capped:
+            dense = [tensor for tensor in returned if self._origin(tensor)]
+            dropped = dropped_in(returned, dense, output["logits"], output["indices"])
+            if dropped is not None:
+                output["dropped"] = dropped
+        return output, flat(maps[0]) if maps and not capped and maps[0].shape[-1] == logits.shape[-1] else None
+
+    def _from_map(self, chosen: Tensor) -> tuple[RouterOutput, Tensor] | None:
+        """A map from a fused kernel, a threshold or a replay. The floats beside it are gates, and no logits."""
+        for tensor in (*self.products, *self.views):
+            if rows_of(tensor) == len(chosen) and tensor.shape[-1] == chosen.shape[1]:
+                indices = chosen.to(torch.uint8).topk(min(self.top_k or 1, chosen.shape[1])).indices
+                return {"logits": flat(tensor), "indices": indices}, chosen
+        return None
+
+    def _is_table(self, tensor: Tensor) -> bool:
+        """Whether it may hold the experts that the last selection's places stand for: it was there before."""
+        return not tensor.is_floating_point() and self._origin(tensor) < len(self.selections)
+
+    def _is_dispatch_mask(self, tensor: Tensor) -> bool:
+        return tensor.dtype == torch.bool and any(tensor.shape[:-1] == item.scores.shape for item in self.selections)
 
     def _logits(self, floats: list[Tensor], picks: list[Selection], top_k: int, tokens: int) -> Tensor | None:
         """What it returned from before its choice; else what it chose by; else its only product of that width."""
         if picks and picks[-1].remapped:  # product keys: the candidates' scores stand for the logits
             return picks[-1].scores
         for tensor in floats:
-            if (tensor.shape[-1] > top_k or picks) and not self._is_chosen(tensor):
+            if (tensor.shape[-1] > top_k or picks) and not self._origin(tensor):
                 return self._unsquashed(tensor)
-        if picks and not self._is_chosen(self._unsquashed(picks[-1].scores)):
+        if picks and not self._origin(self._unsquashed(picks[-1].scores)):
             return self._unsquashed(picks[-1].scores)
         width = picks[-1].scores.shape[-1] if picks else None
         products = [t for t in self.products if rows_of(t) == tokens and width in (None, t.shape[-1])]
+        if picks and not products:
+            return next((view for view in self.views if view.shape == picks[-1].scores.shape), None)
         return products[0] if len(products) == 1 else None
 
-    def _is_chosen(self, *values: Any) -> bool:
-        return any(value is tensor for value in values if isinstance(value, Tensor) for tensor in self.chosen)
+    def _origin(self, *values: Any) -> int:
+        """How many selections there are up to the last one that any of these depends on."""
+        latest = 0
+        for value in values:
+            for part in value if isinstance(value, (tuple, list)) else (value,):
+                for tensor, origin in self.chosen if isinstance(part, Tensor) else ():
+                    if tensor is part and origin > latest:
+                        latest = origin
+        return latest
 
     def _unsquashed(self, tensor: Tensor) -> Tensor:
         for squashed, logits in self.squashed:
@@ -147,5 +184,6 @@ class Decision:
         if not isinstance(dim, int) or dim not in (-1, args[0].ndim - 1):
             return
         raw = result if name == "argmax" else result[1]
-        self.chosen.extend([result] if name == "argmax" else [result[0], result[1]])
+        origin = len(self.selections) + 1
+        self.chosen.extend([(result, origin)] if name == "argmax" else [(result[0], origin), (result[1], origin)])
         self.selections.append(Selection(name, args[0], raw if raw.ndim == args[0].ndim else raw[..., None], raw))

@@ -4,16 +4,21 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from ..batch import Batch
 from ..channel import Channel
+from ..compat.dispatch import remove_mode
+from ..compat.olmo_core import expert_capacity
 from ..discovery.layers import router_reader
 from ..events import ExpertsEvent, RouterEvent
 from ..operator import message
 from ..site import Site, Watch
 from ..types import RouterOutput, Unreadable
-from .decision import PRODUCTS, Decision, flat, has_capacity
+from .capacity import beyond_capacity, has_capacity, limiting_experts
+from .decision import PRODUCTS, Decision, flat
+from .first_expert import FirstExpert
 from .gate_weights import GateWeights
 from .load import real_choices, sum_per_expert
 
@@ -30,6 +35,8 @@ class Routed(NamedTuple):
     indices: Tensor
     weights: Tensor | None
     dropped: Tensor | None
+    chosen: Tensor | None
+    """bool [tokens, experts], if the router gave its choice as a map. A token may then have any number of experts."""
 
 
 @message
@@ -89,7 +96,10 @@ class RouterSite(Site):
         super().__init__(channel, name)
         self.owner, self.experts = owner, experts
         self.reader = router_reader(module)
-        self.has_capacity = has_capacity(module)
+        self.has_capacity, self.limiter = has_capacity(module), limiting_experts(beside)
+        stated = (getattr(module, key, None) for key in ("top_k", "topk", "k"))
+        self.top_k = next((count for count in stated if isinstance(count, int)), None)
+        self.first_expert = FirstExpert(beside)
 
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The forward pre-hook."""
@@ -115,6 +125,7 @@ class RouterSite(Site):
         finally:
             if watch.site is not self:
                 watch.open()
+                watch.rest_when_decided()
 
     def receive(self, sent: Routed | ExpertRows | NotRouted, batch: Batch) -> None:
         if isinstance(sent, NotRouted):
@@ -135,6 +146,9 @@ class RouterSite(Site):
                 f"not {list(logits.shape)} and {indices.dtype} {list(indices.shape)}"
             )
         if logits.numel():
+            if self.limiter is not None and sent.dropped is None:
+                capacity = expert_capacity(self.limiter, logits.shape[:-1].numel())
+                sent = sent._replace(dropped=beyond_capacity(indices, logits.shape[-1], capacity))
             self.channel.observer.observe(_router_event(self.name, batch, sent))
 
 
@@ -142,6 +156,10 @@ def _router_event(layer: str, batch: Batch, routed: Routed) -> RouterEvent:
     tokens, experts = flat(routed.logits).shape
     given = routed._asdict()
     routing: Any = {key: value.reshape(tokens, -1) for key, value in given.items() if isinstance(value, Tensor)}
+    if (mapped := routing.pop("chosen", None)) is not None:
+        real = batch.real_rows((tokens,))
+        mapped = mapped if real is None else mapped & real[:, None].to(mapped.device)
+        return RouterEvent(layer, batch, routing, mapped.sum(0), None)
     chosen = real_choices(batch, routing["indices"])
     dropped = sum_per_expert(chosen, routing["dropped"].long(), experts) if "dropped" in routing else None
     return RouterEvent(layer, batch, routing, sum_per_expert(chosen, None, experts), dropped)
@@ -158,10 +176,50 @@ class _RoutingWatch(Watch):
         self.routing: RouterOutput | None = None
         self.weights = GateWeights()
         self.experts_ran = False
+        self.resting = False  # still the thread's innermost watch, but off the stack of modes
+        self.awaits: FirstExpert | None = None
+
+    def close(self) -> None:
+        self._wake()
+        super().close()
+
+    def rest_when_decided(self) -> None:
+        """Spare the experts' calls the mode, unless their outputs are wanted. A graph pays nothing for it anyway."""
+        if torch.compiler.is_dynamo_compiling() or (self.router is not None and self.router.experts):
+            return
+        if not self._rest() and self.router is not None:  # a bare gate: the owner has yet to choose
+            self.awaits = self.router.first_expert
+            self.awaits.until(self._before_expert)
+
+    def _before_expert(self) -> bool:
+        if self.site.channel.thread.watch is not self or torch.compiler.is_dynamo_compiling():
+            return True
+        if self.decision is not None:
+            self.close()  # what follows is not the model's doing
+            try:
+                self.report_decision(last_chance=False)
+            finally:
+                self.open()
+        return self._rest()
+
+    def _rest(self) -> bool:
+        if self.decision is None and not self.resting:
+            remove_mode(self)
+            self.resting = True
+        return self.resting
+
+    def _wake(self) -> None:
+        if self.awaits is not None:
+            self.awaits.cancel()
+            self.awaits = None
+        if self.resting:
+            self.resting = False
+            self.__enter__()
 
     def begin(self, router: RouterSite) -> None:
+        self._wake()
         self.report_decision(last_chance=True)
-        self.router, self.decision, self.routing = router, Decision(router.has_capacity), None
+        self.router, self.decision, self.routing = router, Decision(router.has_capacity, router.top_k), None
         self.weights, self.experts_ran = GateWeights(), False
 
     def returned(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
@@ -185,12 +243,12 @@ class _RoutingWatch(Watch):
         if self.router is None or self.decision is None:
             return
         try:
-            routing = self.decision.conclude()
+            concluded = self.decision.conclude()
         except Exception as error:
             self._give_up(error)
             return
-        if routing is not None:
-            self._report(routing)
+        if concluded is not None:
+            self._report(*concluded)
         elif last_chance:
             self.decision = None
             self.router.emit(NotRouted(_UNKNOWN))
@@ -210,6 +268,8 @@ class _RoutingWatch(Watch):
                 (rows, numbers), count = weighted_rows, routing["logits"].shape[-1]
                 sent = ExpertRows(self.token_shape, rows, numbers, count, routing["indices"], routing.get("dropped"))
                 router.emit(sent)
+        if self.decision is not None and name in ("add_", "__iadd__"):
+            self.decision.before_change(args[0])
         result = func(*args, **kwargs)
         try:
             self._note(router, func, name, args, kwargs, result)
@@ -228,14 +288,14 @@ class _RoutingWatch(Watch):
         if router.experts:
             self.weights.follow(func, name, args, kwargs, result)
 
-    def _report(self, routing: RouterOutput) -> None:
+    def _report(self, routing: RouterOutput, chosen: Tensor | None = None) -> None:
         assert self.router is not None
         self.decision, self.routing = None, routing
         weights = routing.get("weights")
         if self.router.experts and weights is not None:
             self.weights.start(weights)
         self.router.emit(
-            Routed(self.token_shape, routing["logits"], routing["indices"], weights, routing.get("dropped"))
+            Routed(self.token_shape, routing["logits"], routing["indices"], weights, routing.get("dropped"), chosen)
         )
 
     def _give_up(self, error: Exception) -> None:

@@ -4,6 +4,7 @@
 from . import accelerate as accelerate
 from . import cuda_graphs as cuda_graphs
 from . import deepspeed as deepspeed
+from . import deepspeed_moe as deepspeed_moe
 from . import dtensor as dtensor
 from . import fsdp as fsdp
 from . import grad_scaler as grad_scaler

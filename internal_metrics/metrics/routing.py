@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..distributed.statistics import Merge, upload
 from ..hooks.events import RouterEvent
-from ..hooks.moe.decision import has_capacity
+from ..hooks.moe.capacity import has_capacity, limiting_experts
 from .activations import row_extremes
 from .base import BaseMetric, Context, Slot, Totals, Values
 from .token_buffer import TokenBuffer
@@ -51,7 +51,7 @@ class Routing(BaseMetric):
 
     def tags(self) -> Iterator[tuple[str, str]]:
         for tag, layer in super().tags():
-            if not tag.startswith("capacity_dropped/") or has_capacity(self.layers.routers[layer].module):
+            if not tag.startswith("capacity_dropped/") or self._can_drop(layer):
                 yield tag, layer
         if self.watched(self.layers.routers) and self.config.load_balance:
             yield from (("maxvio/total", ""), ("drop_ratio/total", ""))
@@ -80,6 +80,10 @@ class Routing(BaseMetric):
 
     def release(self) -> None:
         self._buffer.clear()
+
+    def _can_drop(self, layer: str) -> bool:
+        router = self.layers.routers[layer]
+        return has_capacity(router.module) or limiting_experts(router.experts.values()) is not None
 
     def _reduce_logits(self, layers: list[str], values: Tensor, real: Tensor | None) -> None:
         total, least, largest, top_probability, entropy, own_entropy = values.unbind(1)
