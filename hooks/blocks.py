@@ -21,6 +21,8 @@ class BlockOutput(NamedTuple):
     """On sampled steps."""
 
     hidden: Tensor
+    others: list[Tensor]
+    """Its further streams."""
 
 
 @message
@@ -33,6 +35,9 @@ class BlockProbe(NamedTuple):
     from_graph: bool
     inputs: list[Tensor]
     """In eager mode, the block's input, whose gradient is probed too. In a list, a DTensor stays whole."""
+    others: list[Tensor]
+    """Like `values`, for its further streams."""
+    other_features: list[int]
 
 
 class BlockSite(Site):
@@ -49,47 +54,94 @@ class BlockSite(Site):
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if not (self.probes or self.channel.sampled) or self.is_idle(module):
             return
-        hidden = first_float(output.values() if isinstance(output, dict) else output)
+        outputs = output.values() if isinstance(output, dict) else output
+        hidden = first_float(outputs)
         if hidden is None or hidden.is_nested:
             return
+        others = _further_streams(hidden, outputs, args, kwargs) if self.kind == "layer" else []
         tracing = torch.compiler.is_dynamo_compiling()
         shares_norms = self.probes and not tracing and self.kind != "head" and hidden.ndim > 0 and hidden.numel() > 0
         if self.channel.sampled and not shares_norms:
-            self.emit(BlockOutput(hidden))
+            self.emit(BlockOutput(hidden, others))
         if self.probes and hidden.ndim:
             # A NaN in the head's input or weights shows in each token's logits, so one token of each row is enough.
             values = hidden[:, -1:] if self.kind == "head" and hidden.ndim > 2 else hidden
+            features = [other.shape[-1] for other in others]
             if tracing:
-                self.emit(BlockProbe(token_norms(local(values.detach())), values.shape[-1], True, []))
+                norms = [token_norms(local(stream.detach())) for stream in (values, *others)]
+                self.emit(BlockProbe(norms[0], values.shape[-1], True, [], norms[1:], features))
             elif not in_backward():
                 source = first_float((*args, kwargs.get("hidden_states")))
-                self.emit(BlockProbe(values, values.shape[-1], False, [] if source is None else [source]))
+                inputs = [] if source is None else [source]
+                self.emit(BlockProbe(values, values.shape[-1], False, inputs, others, features))
 
     def receive(self, sent: BlockOutput | BlockProbe, batch: Batch) -> None:
         values = sent.hidden if isinstance(sent, BlockOutput) else sent.values
         square = batch.shape is not None and values.shape[:2] == batch.shape == batch.shape[::-1]
         transposed = bool(square and self.time_first)
         values = values.transpose(0, 1) if transposed else values
-        norms = None
+        streams = [values, *map(local, sent.others)]
+        batches = self._batches_of(streams, batch)
+        norms: list[Any] = [None] * len(streams)
         if isinstance(sent, BlockProbe):
             if not values.numel():
                 return
-            norms = values.clone() if sent.from_graph else token_norms(values)  # a graph reuses its buffers
+            # A graph reuses its buffers.
+            norms = [stream.clone() if sent.from_graph else token_norms(stream) for stream in streams]
             kind = "logits" if self.kind == "head" else "output"
-            if square and self.time_first is None:  # only a NaN can be told
-                self.channel.probes.add(self.name, "logits", batch, norms.reshape(1, 1, 1, -1), sent.features)
-            else:
-                self.channel.probes.add(self.name, kind, batch, norms, sent.features)
+            for own, found, features in zip(batches, norms, (sent.features, *sent.other_features), strict=True):
+                if square and self.time_first is None:  # only a NaN can be told
+                    self.channel.probes.add(self.name, "logits", own, found.reshape(1, 1, 1, -1), features)
+                else:
+                    self.channel.probes.add(self.name, kind, own, found, features)
+            if not (square and self.time_first is None):
                 probe_gradients(self.channel, self.name, batch, sent.inputs, transposed)
             if sent.from_graph or self.kind == "head" or not self.channel.sampled:
                 return
         if square and self.time_first is None and batch.real is not None:
             raise Unreadable("the model has time-first layers, and a square batch does not show which axis is time")
-        self.channel.observer.observe(events.BlockEvent(self.name, batch, values, norms))
+        several = tuple(zip(batches, streams, norms, strict=True)) if sent.others else ()
+        self.channel.observer.observe(events.BlockEvent(self.name, batch, values, norms[0], several))
+
+    def _batches_of(self, streams: list[Tensor], batch: Batch) -> list[Batch]:
+        """Of several streams, the padding mask describes the first that has its shape."""
+        if len(streams) == 1 or batch.real is None:
+            return [batch] * len(streams)
+        masked = next((stream for stream in streams if stream.shape[:2] == batch.shape), streams[0])
+        return [batch if stream is masked else self.channel.probes.without_mask(batch) for stream in streams]
 
 
 def first_float(values: Any) -> Tensor | None:
+    """The first real or complex floating-point tensor among some values."""
     for value in [values] if isinstance(values, Tensor) or not hasattr(values, "__iter__") else values:
-        if isinstance(value, Tensor) and value.is_floating_point():
+        if isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex()):
             return value
     return None
+
+
+def _further_streams(first: Tensor, outputs: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """A stream is [rows, tokens, features], and goes through the block: it is a new tensor in the shape of an input.
+
+    That leaves out attention weights, router logits and whatever the block only hands on.
+    """
+    if isinstance(outputs, Tensor) or first.ndim != 3:
+        return []
+    later = [value for value in outputs if _is_like(value, first) and value is not first]
+    if not later:
+        return []
+    inputs = [value for value in (*args, *kwargs.values()) if _is_like(value, first)]
+    shapes, streams = [value.shape for value in inputs], []
+    for value in (first, *later):
+        places = [place for place, shape in enumerate(shapes) if shape == value.shape]
+        if places:
+            shapes.pop(places[0])
+            is_side_state = value.shape[1] == first.shape[1] and value.shape[2] != first.shape[2]  # of the same tokens
+            if not is_side_state and not any(value is other for other in (first, *inputs)):
+                streams.append(value)
+    return streams
+
+
+def _is_like(value: Any, first: Tensor) -> bool:
+    if not isinstance(value, Tensor) or value.is_nested or value.ndim != 3:
+        return False
+    return (value.is_floating_point() or value.is_complex()) and value.shape[0] == first.shape[0] and value.numel() > 0

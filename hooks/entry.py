@@ -116,6 +116,8 @@ def _loss_in(output: Any) -> tuple[Tensor | None, bool]:
     named = output.get("loss") if isinstance(output, dict) else getattr(output, "loss", None)
     unnamed = output if isinstance(output, (tuple, list)) else [output]
     numbers = [
-        value for value in (unnamed if named is None else [named]) if isinstance(value, Tensor) and not value.ndim
+        value
+        for value in (unnamed if named is None else [named])
+        if isinstance(value, Tensor) and not value.ndim and not value.is_complex()
     ]
     return first_float(numbers), named is not None

@@ -81,6 +81,8 @@ class BlockEvent(NamedTuple):
     output: Tensor
     norms: Tensor | None
     """The output's `token_norms`, if a probe has taken them."""
+    streams: tuple[tuple[Batch, Tensor, Tensor | None], ...] = ()
+    """For a block that carries several streams, such as text and image: the batch, output and norms of each."""
 
 
 class Probe(NamedTuple):

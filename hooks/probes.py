@@ -1,5 +1,6 @@
 """On every step, each token's norm at each block, forward and backward. They are sent in batches, to save launches."""
 
+import dataclasses
 import itertools
 import threading
 from collections import defaultdict
@@ -13,9 +14,31 @@ from .events import Observer, Probe, ProbesEvent
 _MOST_ELEMENTS = 2**22
 
 
+_WIDE_ON = {"cpu"}  # the kinds of device on which squares are summed in float64
+
+
 def token_norms(tensor: Tensor) -> Tensor:
-    """The 2-norm along the last dimension, in at least float32. It is finite only if all its terms are."""
-    return torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    """The 2-norm along the last dimension, in float32 or float64. It is finite only if all its terms are.
+
+    In float32 it is also infinite for terms above 1e19. That is accepted only in eager mode on an accelerator, where
+    float64 would cost a copy of the tensor, and only until `widen_norms`.
+    """
+    if torch.compiler.is_dynamo_compiling():  # the compiler fuses the cast
+        wide = torch.float32 if tensor.device.type == "mps" else torch.float64
+        return torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.promote_types(tensor.dtype, wide))
+    if tensor.device.type not in _WIDE_ON:
+        return torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.promote_types(tensor.dtype, torch.float32))
+    dtype = torch.promote_types(tensor.dtype, torch.float64)
+    if tensor.numel() <= _MOST_ELEMENTS:
+        return torch.linalg.vector_norm(tensor, dim=-1, dtype=dtype)
+    parts = tensor.reshape(-1, tensor.shape[-1]).split(max(1, _MOST_ELEMENTS // tensor.shape[-1]))
+    return torch.cat([torch.linalg.vector_norm(part, dim=-1, dtype=dtype) for part in parts]).view(tensor.shape[:-1])
+
+
+def widen_norms(device: torch.device) -> None:
+    """A float32 norm was infinite. From now on, take them in float64 on this kind of device, if it has that."""
+    if device.type != "mps":
+        _WIDE_ON.add(device.type)
 
 
 class ProbeBuffer:
@@ -30,6 +53,12 @@ class ProbeBuffer:
     def knows_rows(self, batch: Batch) -> bool:
         """In a model with time-first layers, only a padding mask tells which axis of the input has the rows."""
         return not self._time_first or batch.real is not None
+
+    def without_mask(self, batch: Batch) -> Batch:
+        """The batch for a stream of other tokens than those that its mask describes."""
+        if batch not in self._unmasked:
+            self._unmasked[batch] = dataclasses.replace(batch, real=None, mask_is_ambiguous=False)
+        return self._unmasked[batch]
 
     def add(self, layer: str, kind: str, batch: Batch, norms: Tensor, features: int) -> None:
         """Keep the `token_norms` of a tensor with this many features."""
@@ -54,6 +83,7 @@ class ProbeBuffer:
     def clear(self) -> None:
         """Drop all that is held."""
         self._pending: dict[tuple, list[tuple[Probe, Tensor]]] = defaultdict(list)
+        self._unmasked: dict[Batch, Batch] = {}
         self._elements = 0
 
 

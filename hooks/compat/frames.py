@@ -42,6 +42,21 @@ class _Attempt(threading.local):
         self.met_hooks = False  # also those with nothing to do
 
 
+class _CurrentSideEffects:
+    """Dynamo replaces its table of side effects at FlexAttention or an autograd function, while each object's `__dict__`
+    holds on to the old one. What a hook stored after that point would be lost, so this finds the current table.
+    """
+
+    def __get__(self, proxy: Any, owner: Any = None) -> Any:
+        if proxy is None:
+            return self
+        held = vars(proxy)["side_effects"]
+        return getattr(held.output_graph_weakref(), "side_effects", held)
+
+    def __set__(self, proxy: Any, table: Any) -> None:
+        vars(proxy)["side_effects"] = table
+
+
 _ATTEMPT = _Attempt()
 _CLIENTS: list[Client] = []
 _PATCHES = contextlib.ExitStack()
@@ -88,6 +103,9 @@ def frames_guarded(client: Client) -> Iterator[None]:
                 (eval_frame._is_skip_guard_eval_unsafe_stance, lambda _: False),  # a miss there cannot be caught
             ):
                 _PATCHES.enter_context(intercept(function, around))
+            if proxy := getattr(torch._dynamo.variables.dicts, "SideEffectsProxyDict", None):
+                proxy.side_effects = _CurrentSideEffects()
+                _PATCHES.callback(delattr, proxy, "side_effects")
         if convert_frame.FRAME_COMPILE_COUNTER:  # graphs from before would never call the hooks
             for code in filter(None, (reference() for reference in convert_frame.input_codes.seen)):
                 _drop_graphs(code)

@@ -13,17 +13,19 @@ from ..hooks.batch import Batch
 from ..hooks.discovery.kinds import output_features
 from ..hooks.discovery.layers import Layers
 from ..hooks.events import BlockEvent, Probe, ProbesEvent
-from ..hooks.probes import token_norms
+from ..hooks.probes import token_norms, widen_norms
 from ..hooks.types import Unreadable
 from ..steps import Step
 from .base import BaseMetric, Context, Slot, Totals, Values
 from .token_buffer import TokenBuffer
 
 _FUSED = "the head was not called on a real token in this step; a fused loss never calls it"
+_OVERFLOW = "its values are finite, but their squares overflowed float32. Later steps are summed in float64"
 
 
 def row_extremes(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """The least and the largest along the last dimension. A CPU has no vectorised kernel that takes both at once."""
+    tensor = tensor.abs() if tensor.is_complex() else tensor
     return (tensor.amin(-1), tensor.amax(-1)) if tensor.is_cpu else tensor.aminmax(dim=-1)
 
 
@@ -53,6 +55,8 @@ class Activations(BaseMetric):
         self._blocks = context.topology.from_all_stages(self.watched(self.layers.blocks))
         self._places = functools.lru_cache(maxsize=16)(self._upload_places)
         self._probed: Tensor | None = None  # [squares and elements, blocks and one more for all other probes]
+        self._narrow: torch.device | None = None  # one on which norms were taken in float32, where they may overflow
+        self._overflowed: set[str] = set()
 
     def columns(self) -> Iterator[Column]:
         yield Column("sums", size=2 * (len(self._blocks) + 1), detail=True)
@@ -62,18 +66,22 @@ class Activations(BaseMetric):
             yield from (Slot(layer, "squares"), Slot(layer, "elements"), Slot(layer, "largest", Merge.MAX))
 
     def why_absent(self, tag: str, layer: str) -> str:
+        if layer in self._overflowed:
+            return _OVERFLOW
         return _FUSED if layer in self.layers.heads else super().why_absent(tag, layer)
 
     def on_block(self, event: BlockEvent) -> None:
-        output = per_token(event.output, event.batch)
-        if not output.numel():
-            return
-        real = event.batch.real_rows(output.shape[:-1])
-        if self._features.setdefault(event.layer, output.shape[-1]) != output.shape[-1]:  # images of another width
-            self._buffer.flush()
-            self._features[event.layer] = output.shape[-1]
-        norms = token_norms(output) if event.norms is None else event.norms.expand(output.shape[:-1])
-        self._buffer.add(event.layer, (norms, *row_extremes(output)), real)
+        for batch, stream, found in event.streams or [(event.batch, event.output, event.norms)]:
+            output = per_token(stream, batch)
+            if not output.numel():
+                continue
+            real = batch.real_rows(output.shape[:-1])
+            if self._features.setdefault(event.layer, output.shape[-1]) != output.shape[-1]:  # images of another width
+                self._buffer.flush()
+                self._features[event.layer] = output.shape[-1]
+            norms = token_norms(output) if found is None else found.expand(output.shape[:-1])
+            self._narrow = norms.device if norms.dtype == torch.float32 else self._narrow
+            self._buffer.add(event.layer, (norms, *row_extremes(output)), real)
 
     def on_probes(self, event: ProbesEvent) -> None:
         batch, norms, device = event.batch, event.norms, self.context.stats.device
@@ -82,7 +90,8 @@ class Activations(BaseMetric):
         if batch.real is not None:
             norms = norms.masked_fill(batch.padding_rows(norms.shape[1:]).to(norms.device), 0)  # type: ignore[union-attr]
         places, features = self._places(tuple(probe._replace(order=0) for probe in event.probes), device)
-        squares = torch.linalg.vector_norm(norms, dim=(1, 2)).to(device).double().square()
+        self._narrow = norms.device if norms.dtype == torch.float32 else self._narrow
+        squares = torch.linalg.vector_norm(norms.to(device), dim=(1, 2), dtype=torch.float64).square()
         tokens = batch.count(norms.shape[1:])
         if self._probed is None:
             self._probed = squares.new_zeros(2, len(self._blocks) + 1)
@@ -100,14 +109,22 @@ class Activations(BaseMetric):
     def read_step(self, columns: Mapping[str, list[float]], step: Step) -> None:
         sums = columns.get("sums", [])
         for block, squares, elements in zip(self._blocks, sums, sums[len(self._blocks) + 1 :], strict=False):
-            if elements:
+            if math.isinf(squares) and self._narrow is not None:
+                widen_norms(self._narrow)
+            elif elements:
                 step.act_rms[block] = math.sqrt(squares / elements)
 
     def compute(self, totals: Totals) -> Values:
+        self._overflowed = set()
         for layer, stats in totals.layers.items():
-            if elements := stats["elements"][0]:
+            if not (elements := stats["elements"][0]):
+                continue
+            if math.isinf(stats["squares"][0]) and math.isfinite(stats["largest"][0]):
+                self._overflowed.add(layer)
+                widen_norms(self._narrow or self.context.stats.device)
+            else:
                 yield f"act_rms/{layer}", math.sqrt(stats["squares"][0] / elements)
-                yield f"act_max/{layer}", stats["largest"][0]
+            yield f"act_max/{layer}", stats["largest"][0]
 
     def _upload_places(self, probes: tuple[Probe, ...], device: torch.device) -> tuple[Tensor, Tensor]:
         order = {block: place for place, block in enumerate(self._blocks)}
@@ -138,9 +155,11 @@ class OutputLogits(BaseMetric):
 
     def on_block(self, event: BlockEvent) -> None:
         """Reduce the logits a few rows at a time, since a float32 copy of them all may not fit."""
-        layer, batch, output, _ = event
+        layer, batch, output = event.layer, event.batch, event.output
         if layer not in self.layers.heads or not output.numel():
             return
+        if output.is_complex():
+            raise Unreadable("its output is complex, and so has no softmax")
         check_whole_vocabulary(self.layers, event)
         output = per_token(output, batch)
         vocabulary, real = output.shape[-1], batch.real_rows(output.shape[:-1])

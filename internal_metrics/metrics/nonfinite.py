@@ -10,6 +10,7 @@ from torch import Tensor
 from ..distributed.statistics import Merge, upload
 from ..distributed.window import Column
 from ..hooks.events import Probe, ProbesEvent
+from ..hooks.probes import widen_norms
 from ..steps import NonFinite, Step
 from .base import BaseMetric, Context, Totals, Values
 
@@ -23,6 +24,9 @@ class NonFiniteWatch(BaseMetric):
 
     The n blocks have the places 0 to n − 1 in the forward pass, and n to 2n − 1 in the backward pass. The least is
     taken twice, with ranks and rows counted up and counted down. The two agree only if one row alone has the NaN.
+
+    A float32 norm is infinite for huge values too. An Inf there counts only in a step that also has a NaN in some
+    probe, or a loss that is not finite. A true Inf leads to either.
     """
 
     flags = ("nonfinite",)
@@ -34,15 +38,23 @@ class NonFiniteWatch(BaseMetric):
         self._order = {name: place for place, name in enumerate(self._blocks)}
         self._numbers = functools.lru_cache(maxsize=16)(self._upload_numbers)
         self._first: Tensor | None = None
+        self._total: Tensor | None = None  # of the float32 norms, to tell whether any is NaN
+        self._narrow: torch.device | None = None  # where those were taken
 
     def columns(self) -> Iterator[Column]:
         yield Column("first", Merge.MAX, 2)
+        yield Column("total")
 
     def on_probes(self, event: ProbesEvent) -> None:
         scales_loss = self.context.training.scales_loss
         places = tuple(self._place(probe, scales_loss) for probe in event.probes)
         device = self.context.stats.device
-        bad = (event.norms.sum(2) * 0).to(device).isnan()
+        sums = event.norms.sum(2).to(device)
+        bad = (sums * 0).isnan()
+        if sums.dtype == torch.float32:
+            self._total = sums.sum() if self._total is None else self._total + sums.sum()
+            self._narrow = event.norms.device
+            self.keep("total", self._total)
         first = self._numbers(places, bad.shape[1], event.by_row, device).where(bad, -math.inf).amax((1, 2))
         if event.batch.micro_batch:
             first = first - min(event.batch.micro_batch, _MICRO_BATCHES - 1) * _PLACES * _RANKS * _ROWS
@@ -50,10 +62,14 @@ class NonFiniteWatch(BaseMetric):
         self.keep("first", self._first)  # at once, since the step may raise
 
     def release(self) -> None:
-        self._first = None
+        self._first = self._total = None
 
     def read_step(self, columns: Mapping[str, list[float]], step: Step) -> None:
         found = None if math.isinf(columns["first"][0]) else self._decode(step.number, *columns["first"])
+        if math.isinf(columns.get("total", [0])[0]) and math.isfinite(step.history.get("loss", 0)):
+            if found is not None and self._narrow is not None:
+                widen_norms(self._narrow)
+            found = None
         if not math.isfinite(step.history.get("loss", 0)) and (found is None or found.where == "backward"):
             found = (found or NonFinite(step.number, None, "loss"))._replace(layer=None, where="loss")
         if found is None and not self.context.training.scales_loss:
