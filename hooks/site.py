@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from .channel import Channel
-from .compat.dispatch import remove_dispatch_mode, remove_modes
+from .compat.dispatch import remove_dispatch_mode, remove_mode
 from .compat.dynamo import with_side_effects
 from .compat.frames import abandon_trace, may_trace
 from .compat.patching import never_compiled_alone
@@ -129,7 +129,7 @@ class Watch(TorchFunctionMode):
         if torch.compiler.is_dynamo_compiling():
             self.__exit__(None, None, None)
         else:
-            remove_modes(lambda mode: mode is self)
+            remove_mode(self)
 
     def before_call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """One of the module's own calls is about to run. It may give a spy: a dispatch mode to run it under."""

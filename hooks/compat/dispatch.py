@@ -92,6 +92,11 @@ class OperatorMode(TorchDispatchMode):
             torch._C._push_on_torch_dispatch_stack(self)
 
 
+def remove_mode(mode: TorchFunctionMode) -> None:
+    """Take a mode off this thread's stack, wherever it stands."""
+    remove_modes(lambda other: other is mode)
+
+
 def remove_modes(is_unwanted: Callable[[TorchFunctionMode], bool]) -> None:
     """Take some function modes off this thread's stack, wherever they stand."""
     kept = [mode for mode in torch.overrides._get_current_function_mode_stack() if not is_unwanted(mode)]

@@ -43,8 +43,8 @@ class _Attempt(threading.local):
 
 
 class _CurrentSideEffects:
-    """Dynamo replaces its table of side effects at FlexAttention or an autograd function, while each object's `__dict__`
-    holds on to the old one. What a hook stored after that point would be lost, so this finds the current table.
+    """Dynamo replaces its table of side effects at FlexAttention or an autograd function, while each object's
+    `__dict__` holds on to the old one. What a hook stored from then on would be lost, so this finds the current table.
     """
 
     def __get__(self, proxy: Any, owner: Any = None) -> Any:
