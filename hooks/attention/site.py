@@ -90,7 +90,7 @@ class AttentionSite(Site):
             if isinstance(outer, _AttentionWatch):
                 outer.is_explained = True  # it has left the work to this module
             outer = outer.outer
-        if watch.seen or output is None:
+        if watch.seen or watch.has_failed or output is None:
             return
         if isinstance(output, dict) and ("softmax_lse" in output or "max_logits" in output):
             self.emit(ReturnedOutput(output["output"], output.get("softmax_lse"), output.get("max_logits")))
@@ -158,19 +158,20 @@ class _AttentionWatch(Watch):
         if not self.is_explained and not torch.compiler.is_dynamo_compiling() and not site.was_read:
             self.signs.follow_tensors(module, (args, kwargs))
 
-    def see(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        backend, call = backend_for(func), Call(func, args, kwargs, self.site.wanted, self.rows)
-        result, spy = (func(*args, **kwargs), None) if backend is None else backend.run(call)
-        try:  # not around the call itself, whose errors are the model's
-            noted = self.softmax.see(name, args, kwargs, result) if backend is None else backend.note(call, result, spy)
-            if noted is not None:
-                self.seen = True
-                self.site.emit(AttentionCall(noted, self.module_sinks))
-            if self.seen or self.softmax.mixes_tokens:
-                self.is_explained = True
-            elif not self.is_explained:
-                self.signs.see(func, name, args, kwargs, result)
-        except Exception as error:
+    def before_call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        backend = backend_for(func)
+        return None if backend is None else backend.spy(Call(func, args, kwargs, self.site.wanted, self.rows))
+
+    def after_call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any, spy: Any) -> None:
+        backend = backend_for(func)
+        if backend is None:
+            noted = self.softmax.see(name, args, kwargs, result)
+        else:
+            noted = backend.note(Call(func, args, kwargs, self.site.wanted, self.rows), result, spy)
+        if noted is not None:
             self.seen = True
-            self.site.fail(error)
-        return result
+            self.site.emit(AttentionCall(noted, self.module_sinks))
+        if self.seen or self.softmax.mixes_tokens:
+            self.is_explained = True
+        elif not self.is_explained:
+            self.signs.see(func, name, args, kwargs, result)

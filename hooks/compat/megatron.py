@@ -16,6 +16,26 @@ _GROUPS = {
 }
 
 
+def is_imported() -> bool:
+    """Whether this process may have a Megatron model at all."""
+    return "megatron.core" in sys.modules
+
+
+def finalize_model_grads() -> Any:
+    """The function that reduces a step's gradients over every kind of parallelism."""
+    return sys.modules["megatron.core.distributed.finalize_model_grads"].finalize_model_grads
+
+
+def tied_heads(model: nn.Module) -> list[tuple[Any, Any]]:
+    """Each output layer that has no weight, with the embedding whose weight it is given."""
+    models: list[Any] = [part for part in model.modules() if getattr(part, "share_embeddings_and_output_weights", 0)]
+    return [
+        (part.output_layer, part.embedding.word_embeddings)
+        for part in models
+        if hasattr(part, "embedding") and getattr(getattr(part, "output_layer", None), "weight", True) is None
+    ]
+
+
 def process_groups(model: nn.Module) -> dict[str, Any]:
     """A Megatron model's groups by kind: those that it was built with, or else the global ones."""
     state = sys.modules.get("megatron.core.parallel_state")
@@ -43,6 +63,8 @@ def owned_ranges(optimizer: Any) -> dict[Any, tuple[slice, int]]:
 
     The range is empty where other ranks have all of a parameter.
     """
+    if not hasattr(optimizer, "buffers"):  # under Megatron-FSDP
+        return {}
     owners = dist.get_world_size(optimizer.data_parallel_group)
     found = {parameter: (slice(0, 0), owners) for buffer in optimizer.buffers for parameter in buffer.params}
     for parameter in optimizer.model_param_gbuf_map:

@@ -17,6 +17,10 @@ class FirstExpert:
         self._hook = OneShotHook(expert for part in lists for expert in part.children())
         self._then: Callable[[], bool] | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """After Ctrl-C the hooks stay until the next call. In a copy of the model they do nothing."""
+        return FirstExpert, ((),)
+
     def until(self, then: Callable[[], bool]) -> None:
         """Call `then` before each expert, until it returns True or `cancel` is called."""
         self._then = then

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..batch import Batch
 from ..channel import Channel
-from ..compat.dispatch import remove_mode
+from ..compat.dispatch import remove_modes
 from ..compat.olmo_core import expert_capacity
 from ..discovery.layers import router_reader
 from ..events import ExpertsEvent, RouterEvent
@@ -204,7 +204,7 @@ class _RoutingWatch(Watch):
 
     def _rest(self) -> bool:
         if self.decision is None and not self.resting:
-            remove_mode(self)
+            remove_modes(lambda mode: mode is self)
             self.resting = True
         return self.resting
 
@@ -253,10 +253,10 @@ class _RoutingWatch(Watch):
             self.decision = None
             self.router.emit(NotRouted(_UNKNOWN))
 
-    def see(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    def before_call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any]) -> None:
         router = self.router
         if router is None or (self.decision is None and not router.experts):
-            return func(*args, **kwargs)
+            return
         if name in PRODUCTS or name.startswith("grouped_mm"):
             if self.decision is not None and self.decision.returned is not None:
                 self.report_decision(last_chance=False)  # a later top-k, for an auxiliary loss say, routes nothing
@@ -270,12 +270,15 @@ class _RoutingWatch(Watch):
                 router.emit(sent)
         if self.decision is not None and name in ("add_", "__iadd__"):
             self.decision.before_change(args[0])
-        result = func(*args, **kwargs)
+
+    def after_call(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any, spy: None) -> None:
+        router = self.router
+        if router is None or (self.decision is None and not router.experts):
+            return
         try:
             self._note(router, func, name, args, kwargs, result)
         except Exception as error:
             self._give_up(error)
-        return result
 
     def _note(self, router: RouterSite, func: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         if self.decision is not None:

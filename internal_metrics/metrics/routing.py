@@ -1,7 +1,8 @@
 """`router_logits` and `load_balance`."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from ..hooks.events import RouterEvent
 from ..hooks.moe.capacity import has_capacity, limiting_experts
 from .activations import row_extremes
 from .base import BaseMetric, Context, Slot, Totals, Values
+from .expert_load import ExpertLoads
 from .token_buffer import TokenBuffer
 
 _UNDECLARED_EXPERTS = 1024
@@ -40,6 +42,7 @@ class Routing(BaseMetric):
         super().__init__(context)
         self._buffer = TokenBuffer(self._reduce_logits)
         self._experts: dict[str, int] = {}
+        self._loads = ExpertLoads(context.topology.expert.size)
 
     def slots(self) -> Iterator[Slot]:
         for layer in self.watched(self.layers.routers):
@@ -51,6 +54,8 @@ class Routing(BaseMetric):
 
     def tags(self) -> Iterator[tuple[str, str]]:
         for tag, layer in super().tags():
+            if not self._loads.applies(tag):
+                continue
             if not tag.startswith("capacity_dropped/") or self._can_drop(layer):
                 yield tag, layer
         if self.watched(self.layers.routers) and self.config.load_balance:
@@ -58,6 +63,8 @@ class Routing(BaseMetric):
 
     def why_absent(self, tag: str, layer: str) -> str:
         reason = super().why_absent(tag, layer)
+        if tag.startswith("expert_rank_imbalance"):
+            return f"{reason}, or its experts do not divide evenly among the ranks"
         if tag.startswith("capacity_dropped"):
             return f"{reason}, or it does not say what it dropped"
         return f"{reason}, or it gave probabilities in place of logits" if tag.startswith("router_") else reason
@@ -84,6 +91,12 @@ class Routing(BaseMetric):
     def _can_drop(self, layer: str) -> bool:
         router = self.layers.routers[layer]
         return has_capacity(router.module) or limiting_experts(router.experts.values()) is not None
+
+    def state_dict(self, sum_over_ranks: Callable[[Tensor | float], float]) -> dict[str, Any]:
+        return self._loads.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._loads.load_state_dict(state)
 
     def _reduce_logits(self, layers: list[str], values: Tensor, real: Tensor | None) -> None:
         total, least, largest, top_probability, entropy, own_entropy = values.unbind(1)
@@ -120,6 +133,7 @@ class Routing(BaseMetric):
                 yield from ((f"{family}/{layer}", values[-1]) for family, values in balance.items())
                 yield f"dead_experts/{layer}", float(load.count(0))
                 yield f"expert_load/{layer}", load
+                yield from self._loads.add(layer, load)
                 if "dropped" in stats:
                     yield f"capacity_dropped/{layer}", round(stats["dropped"][0]) / assigned
                 totals.facts.setdefault("top_k", {})[layer] = int(stats["top_k"][0])
