@@ -24,6 +24,8 @@ class ModuleCall:
     reached: bool = False
     """Whether backward has come to its output. Inside a compiled graph, whether that requires a gradient."""
     compiled: bool = False
+    unreadable: str | None = None
+    """Why some work at this point of the step cannot be counted."""
 
     @never_compiled_alone
     def reach(self, _: Any) -> None:

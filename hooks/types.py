@@ -33,6 +33,19 @@ class Wanted(NamedTuple):
     entropy: bool = False
 
 
+class AttnMask(NamedTuple):
+    """Which keys the queries of one attention call could see."""
+
+    window: tuple[int | None, int | None] = (None, None)
+    """How many to their left and to their right; None for all."""
+    dense: Tensor | None = None
+    """It broadcasts to [rows, heads, queries, keys]: a boolean mask, a bias, or scores to which one was added."""
+    most_keys: Tensor | None = None
+    """For a mask that is a function: an upper bound on the keys of one query."""
+    neighbours: Tensor | None = None
+    """Likewise, bool [2, rows, queries - 1]: whether token i + 1 sees token i, and whether i sees i + 1."""
+
+
 class AttnShape(NamedTuple):
     """The sizes of one attention call. Packed documents are one row, and come with their boundaries."""
 
@@ -43,6 +56,8 @@ class AttnShape(NamedTuple):
     qk_dim: int
     v_dim: int
     documents: tuple[Tensor, Tensor] | None = None
+    mask: AttnMask | None = None
+    """None if it is not known."""
 
 
 class RouterOutput(TypedDict):

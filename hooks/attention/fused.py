@@ -24,7 +24,9 @@ def read_kernel(call: KernelCall, outputs: Sequence[Any], wanted: Wanted) -> Rea
     if call.get("q") is None:
         raise Unreadable(f"{call.name} ran in its absorbed MLA form, which is not supported")
     q, k, v = (call.bhld(call.get(role)) for role in "qkv")
-    shape = AttnShape(q.shape[0], q.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3], call.documents)
+    shape = AttnShape(
+        q.shape[0], q.shape[1], q.shape[2], k.shape[2], q.shape[3], v.shape[3], call.documents, call.visible
+    )
     if not (any(wanted) and q.numel() and k.numel()):
         return Reading(outputs[0], RowStats(), shape)
     if argument := call.used(call.unsupported):

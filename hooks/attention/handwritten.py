@@ -27,7 +27,9 @@ class BlockedScores(NamedTuple):
     def read(self, wanted: Wanted, batch: Batch) -> Reading:
         scores = self.scores.movedim(self.head_axis, 1).flatten(2, 3)
         scores = scores[:, :, : batch.shape[1] if batch.shape else None]  # the last block is padded
-        return MaterializedScores(scores, self.output, self.qk_dim, self.v_dim).read(wanted, batch)
+        return MaterializedScores(scores, self.output, self.qk_dim, self.v_dim, keys_are_tokens=False).read(
+            wanted, batch
+        )
 
 
 class SoftmaxFinder:

@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ..types import AttnMask
 from .softmax import Scores, document_of, hidden_below
 
 _CLASSES: list[type["KernelCall"]] = []
@@ -105,6 +106,16 @@ class KernelCall:
         left, right = self.get("window_size") or (self.get("left"), self.get("right"))
         left, right = (None if side is None or side < 0 else side for side in (left, right))
         return left, 0 if self.get("causal") else right
+
+    @property
+    def visible(self) -> AttnMask | None:
+        """Which keys a query sees within its document, unless a function or a table decides that."""
+        if self.used(("mask_mod", "score_mod", "block_sparse_tensors", "gather_kv_indices")):
+            return None
+        left, right = self.window
+        if chunk := self.get("attention_chunk"):
+            left = chunk - 1 if left is None else min(left, chunk - 1)
+        return AttnMask((left, right), self.get("bias") if self.mask is None else self.mask)
 
     @property
     def from_end(self) -> bool:

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..batch import Batch
 from ..channel import local
 from ..operator import message
-from ..types import AttnOutput, AttnShape, Unreadable, Wanted
+from ..types import AttnMask, AttnOutput, AttnShape, Unreadable, Wanted
 from .softmax import RowStats, stats_of_scores, with_sinks
 
 
@@ -62,6 +62,8 @@ class MaterializedScores(NamedTuple):
     v_dim: int
     rows: int | None = None
     sinks: Tensor | None = None
+    keys_are_tokens: bool = True
+    """False if each query has keys of its own."""
 
     def read(self, wanted: Wanted, batch: Batch) -> Reading:
         scores, sinks, rows = local(self.scores), self.sinks, self.rows
@@ -72,9 +74,9 @@ class MaterializedScores(NamedTuple):
             raise Unreadable(f"its scores have the shape {list(scores.shape)}, not [batch, heads, queries, keys]")
         stats = stats_of_scores(scores, wanted) if any(wanted) else RowStats()
         size = scores.shape
-        return Reading(
-            self.output, stats, AttnShape(size[0], size[1], size[2], size[3], self.qk_dim, self.v_dim), sinks
-        )
+        mask = AttnMask(dense=scores) if self.keys_are_tokens else None
+        shape = AttnShape(size[0], size[1], size[2], size[3], self.qk_dim, self.v_dim, mask=mask)
+        return Reading(self.output, stats, shape, sinks)
 
 
 @message
@@ -87,6 +89,9 @@ class KnownRows(NamedTuple):
     entropy: Tensor | None = None
     keys: int | None = None
     qk_dim: int | None = None
+    most_keys: Tensor | None = None
+    neighbours: Tensor | None = None
+    """These two are as in `AttnMask`."""
 
     def read(self, wanted: Wanted, batch: Batch) -> Reading:
         output, lse = self.output, self.lse
@@ -105,7 +110,10 @@ class KnownRows(NamedTuple):
         stats = RowStats(lse.float().masked_fill(lse.isinf(), -torch.inf), self.largest, self.entropy)
         is_nan = hidden_nan | lse.isnan()
         stats = RowStats(*(None if values is None else values.masked_fill(is_nan, torch.nan) for values in stats))
-        return Reading(output, stats, AttnShape(rows, heads, queries, self.keys or queries, self.qk_dim or dim, dim))
+        known = self.most_keys is not None or self.neighbours is not None
+        mask = AttnMask(most_keys=self.most_keys, neighbours=self.neighbours) if known else None
+        shape = AttnShape(rows, heads, queries, self.keys or queries, self.qk_dim or dim, dim, mask=mask)
+        return Reading(output, stats, shape)
 
 
 @message

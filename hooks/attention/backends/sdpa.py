@@ -12,7 +12,7 @@ from ...batch import Batch, by_name
 from ...channel import local
 from ...compat.dispatch import TorchDispatchMode, bind_operator, composite_kernel, operator_name
 from ...operator import message
-from ...types import AttnShape, Unreadable, Wanted
+from ...types import AttnMask, AttnShape, Unreadable, Wanted
 from .. import softmax
 from ..fused import read_kernel, stats_by_formula
 from ..kernels import KernelCall, kernel_call, kernel_class
@@ -106,11 +106,12 @@ class SdpaArguments(NamedTuple):
                 mask = mask.unflatten(0, (rows, -1))
         if q.ndim != 4:
             raise Unreadable(f"its queries have the shape {list(q.shape)}, not [batch, heads, queries, dim]")
-        shape = AttnShape(q.shape[0], q.shape[1], q.shape[2], k.shape[2], q.shape[3], output.shape[-1])
+        visible = AttnMask((None, 0 if self.causal else None), mask)
+        shape = AttnShape(q.shape[0], q.shape[1], q.shape[2], k.shape[2], q.shape[3], output.shape[-1], mask=visible)
         if not any(wanted):
             return Reading(output, RowStats(), shape)
         scale = q.shape[-1] ** -0.5 if self.scale is None else self.scale
-        scores = Scores(q, k, scale, mask, window=(None, 0 if self.causal else None))
+        scores = Scores(q, k, scale, mask, window=visible.window)
         if softmax.prefers_tiles(q) or (mask is not None and mask.is_floating_point()):
             stats, advice = stats_by_formula(scores, wanted)
             return Reading(output, stats, shape, advice=advice)
