@@ -24,6 +24,8 @@ from .operator import message
 from .site import Hook, Site
 from .types import Unreadable, Wanted
 
+CALLS_ROLE = "calls"
+
 
 @message
 class CompiledCall(NamedTuple):
@@ -87,12 +89,10 @@ class CallRecorder:
         self._without_gradients: dict[nn.Module, list[ModuleCall]] = defaultdict(list)
         self._frozen: Batch | None = Batch(is_training=True)  # of the latest pass without gradients, if that is logged
 
-    def _follow(self, modules: Collection[nn.Module], eager_only: Collection[nn.Module]) -> list[ModuleCall]:
+    def _follow(self, modules: Collection[nn.Module], *_: Any) -> list[ModuleCall]:
         self._sites = {module: self._sites.get(module) or _CallSite(self, module) for module in modules}
         self._hooked, self.channel.overhear = self._sites.keys(), self._overhear
-        for module, site in self._sites.items():
-            site.in_graphs = module not in eager_only
-            add_hooks(module, self._key, None, Hook(site, site.after))
+        self.set_hooks(True)
         return self._log
 
     def _batch_for(self, batch: Batch | None, gradients: bool) -> Batch | None:
@@ -153,20 +153,17 @@ class CallRecorder:
 class _CallSite(Site):
     """The forward hook of one module. There are several to a layer, so in eager mode it writes to the log itself."""
 
-    events = (CallsEvent,)
+    events, role = (CallsEvent,), CALLS_ROLE
 
     def __init__(self, recorder: CallRecorder, module: nn.Module) -> None:
         super().__init__(recorder.channel, "")
-        self.recorder, self.module, self.in_graphs = recorder, module, True
+        self.recorder, self.module = recorder, module
 
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if torch.compiler.is_dynamo_compiling():
-            if self.in_graphs:
-                source, result = _first_float((args, kwargs)), _first_float(output)
-                shapes = list(_shape_of(source)), list(_shape_of(result))
-                self.emit(
-                    CompiledCall(*shapes, _requires_grad(source), _requires_grad(result), torch.is_grad_enabled())
-                )
+            source, result = _first_float((args, kwargs)), _first_float(output)
+            shapes = list(_shape_of(source)), list(_shape_of(result))
+            self.emit(CompiledCall(*shapes, _requires_grad(source), _requires_grad(result), torch.is_grad_enabled()))
             return
         channel = self.channel
         if not channel.in_step or in_functorch() or is_capturing():

@@ -122,10 +122,10 @@ class PackedDocuments(Check, BaseMetric):
 
     def _keep(self, event: AttentionEvent, cause: str, kept: Tensor | None) -> None:
         layer, batch, _, shape = event
-        assert shape.mask is not None and batch.shape is not None
+        assert shape.mask is not None
         left, right = shape.mask.window
         form = () if kept is None else (kept.shape, kept.dtype, kept.device)
-        unpadded = shape.rows * shape.queries != math.prod(batch.shape)
+        unpadded = shape.rows * shape.queries != math.prod(batch.shape or ())
         self._calls[(batch, cause, left != 0, right != 0, unpadded, *form)].append((layer, kept))
         self.keep_largest(layer, "cause", CAUSES.index(cause))
 
@@ -143,8 +143,8 @@ def _lines_up(batch: Batch, shape: AttnShape) -> bool:
 
 def _starts(batch: Batch) -> Tensor:
     """bool [rows, length - 1]: whether the next token begins a document. Padding does not count up on both sides."""
-    assert batch.positions is not None and batch.shape is not None
-    positions = batch.positions.expand(batch.shape)
+    assert batch.positions is not None
+    positions = batch.positions.expand(batch.shape or ())
     step, own = positions.diff(), positions[:, 1:]
     counts_up = torch.nn.functional.pad(step == 1, (1, 1))
     starts = (step < 0) & ((own == 0) | (own == positions[:, :1])) & counts_up[:, :-2] & counts_up[:, 2:]

@@ -4,17 +4,15 @@ import math
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
 
-from ..distributed.statistics import Merge, upload
-from ..flops import attention_flops, document_pairs
+from ..distributed.statistics import Merge
 from ..hooks.compat.dynamo import recompilations
-from ..hooks.events import AttentionEvent, BlockEvent, RouterEvent
-from ..model.flops import CROSS_ATTENTION, block_flops, expert_flops, memory_flops
-from ..model.norms import as_statistic
+from ..hooks.events import AttentionEvent, BlockEvent, CallsEvent, FrozenAttentionEvent, RouterEvent
+from ..hooks.types import Unreadable
+from ..model.flops import ModelMatrices
 from ..model.peaks import UnknownPeak, device_peak_tflops
-from .attention import heads_are_divided
 from .base import BaseMetric, Context, Slot, Totals, Values
+from .flop_count import FlopCount
 
 
 class Throughput(BaseMetric):
@@ -27,8 +25,9 @@ class Throughput(BaseMetric):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._flops: list[tuple[Tensor, list[float]]] = []  # counts on the device, and the FLOPs of each
-        self._block_flops: dict[str, int] = {}
+        self._matrices: ModelMatrices | None = None
+        self._flops: FlopCount | None = None
+        self._why_no_flops: str | None = None
         self._kinds_run: set[bool] = set()
         self._recompiles = self._recompiles_before = 0
         self._devices: set[torch.device] = set()  # a process may use several, under device_map or DataParallel
@@ -43,46 +42,44 @@ class Throughput(BaseMetric):
         )
 
     def why_absent(self, tag: str, layer: str) -> str:
+        if tag.endswith(("tflops", "mfu")) and self._why_no_flops:
+            return self._why_no_flops
         if tag.endswith("mfu") and self._why_no_peak:
             return f"{self._why_no_peak}; set peak_tflops"
         return "no training forward of this step took tokens, or a layer's work could not be counted"
 
     def begin_step(self) -> None:
         self._recompiles_before = recompilations()
-        if self.context.sampled:
-            self._block_flops = block_flops(self.layers, self.context.parameters)
+
+    def on_calls(self, event: CallsEvent) -> None:
+        """A sampled step begins: follow the modules that have matrices."""
+        if self._matrices is None or self._matrices.shards is not self.context.parameters.shards:
+            self._matrices = ModelMatrices(self.layers, self.context.parameters)
+        self._flops = FlopCount(self.context, self._matrices, event.follow(self._matrices.followed))
 
     def on_block(self, event: BlockEvent) -> None:
-        """Count a block's matrices."""
-        if event.layer in self._block_flops:
+        """Note where the model runs."""
+        if event.layer not in self.layers.embeddings:
             self._devices.add(event.output.device)
-            tokens = event.batch.count(event.batch.shape or event.output.shape[:-1])
-            self._count(tokens, self._block_flops[event.layer] / self.context.topology.tensor.size)
 
     def on_router(self, event: RouterEvent) -> None:
         """Count the experts that really ran."""
-        context, (tokens, choices) = self.context, event.routing["logits"].shape
-        router, share = self.layers.routers[event.layer], context.token_share(event.batch, tokens)
-        flops = expert_flops(router, context.parameters, choices, context.topology.expert.size)
-        served = event.load if event.dropped is None else event.load - event.dropped
-        self._flops.append((served, [each * share for each in flops]))
+        if self._flops is not None:
+            self._flops.router(event)
 
     def on_attention(self, event: AttentionEvent) -> None:
-        """Count every query-key pair of each document, forward and backward."""
-        layer, batch, _, shape = event
-        topology, memory = self.context.topology, batch.memory
-        share = 1.0 if heads_are_divided(self.context, layer, shape) else 1 / topology.tensor.size
-        pairs: Tensor | int = shape.rows * shape.queries * shape.keys
-        if batch.shape and memory and memory.shape and CROSS_ATTENTION.search(layer):
-            pairs = batch.pairs_with(memory.lengths)
-            projections = memory_flops(self.layers.attentions[layer], self.context.parameters) / topology.tensor.size
-            self._count(memory.count(memory.shape), projections)
-            self._count(batch.count(batch.shape), -projections)
-        elif shape.documents is not None:
-            pairs = document_pairs(*shape.documents)
-        elif batch.shape == (shape.rows, shape.queries):
-            pairs = batch.pairs if shape.keys == shape.queries else batch.pairs_with(shape.keys)
-        self._count(pairs, attention_flops(3, shape.heads, shape.qk_dim, shape.v_dim) * share)
+        """Count its query-key pairs."""
+        if self._flops is not None:
+            self._flops.attention(event.layer, event.batch, event.shape, event.result["output"].requires_grad)
+
+    def on_frozen_attention(self, event: FrozenAttentionEvent) -> None:
+        """Likewise, in a part of the model that runs without gradients."""
+        if self._flops is not None:
+            self._flops.attention(event.layer, event.batch, event.shape, requires_grad=False)
+
+    def gradients_final(self) -> None:
+        if self._flops is not None:
+            self._flops.gradients_final()
 
     def end_step(self) -> None:
         sampled = self.context.sampled
@@ -94,14 +91,16 @@ class Throughput(BaseMetric):
         self.keep_largest("", "recompiles", self._recompiles)
         self._recompiles = 0
         self._count_devices()
-        if self._flops:
-            device = self.context.stats.device
-            moved = (count if count.device == device else as_statistic(count, device) for count, _ in self._flops)
-            counts = torch.cat([count.reshape(-1) for count in moved]).double()
-            self.add("", "flops", counts @ upload([each for _, flops in self._flops for each in flops], device))
+        try:
+            for part in () if self._flops is None else self._flops.total():
+                self.add("", "flops", part)
+            self._why_no_flops = None
+        except Unreadable as reason:
+            self._why_no_flops = str(reason)
+            self.add("", "flops", math.nan)
 
     def release(self) -> None:
-        self._flops, self._devices = [], set()
+        self._flops, self._devices = None, set()
 
     def compute(self, totals: Totals) -> Values:
         stats = totals.layers.get("", {})
@@ -118,7 +117,9 @@ class Throughput(BaseMetric):
             yield "throughput/samples_per_second", samples / seconds
         # FLOPs are counted on this step alone. The others are taken to have as many for each token, or each sample.
         work, own_work = (tokens, steps[-1].history["tokens"]) if tokens else (samples, steps[-1].samples)
-        if "flops" in stats and not totals.incomplete and ((work and own_work) or len(steps) == 1):
+        if math.isnan(stats.get("flops", [0])[0]):
+            self._why_no_flops = self._why_no_flops or "another rank could not count its FLOPs; see its coverage()"
+        elif "flops" in stats and not totals.incomplete and ((work and own_work) or len(steps) == 1):
             flops = stats["flops"][0] * (work / own_work if work and own_work else 1)
             tflops, peak = flops / seconds / 1e12, stats["peak"][0]
             yield "throughput/tflops", tflops / stats["devices"][0]
@@ -136,12 +137,6 @@ class Throughput(BaseMetric):
         except UnknownPeak as reason:
             self._why_no_peak = str(reason)
             self.add("", "peak", math.nan)
-
-    def _count(self, count: Tensor | int, flops: float) -> None:
-        if isinstance(count, Tensor):
-            self._flops.append((count, [flops]))
-        else:
-            self.add("", "flops", count * flops)
 
 
 def _sum_of(counts: Sequence[float | None]) -> float | None:

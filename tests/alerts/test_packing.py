@@ -4,8 +4,10 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from internal_metrics import Monitor
+from internal_metrics.hooks.attention import softmax
 
 from .. import flash_double
 from ..support import build
@@ -153,3 +155,18 @@ def test_transformers_leaks_exactly_when_its_logits_show_it(backend, mask):
     differs = not torch.allclose(model(**batch).logits[:, 8:], model(ids[:, 8:]).logits, atol=1e-4)
     assert differs == (mask is not None)
     assert len(leaks(model, **batch)[0]) == differs
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_as_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(softmax, "prefers_tiles", lambda q: False)
+    document = (PACKED[0] == 0).cumsum(0)
+
+    def flex(mask_mod):
+        mask = create_block_mask(mask_mod, None, None, LENGTH, LENGTH, "cpu")
+        return lambda *qkv: flex_attention(*(part.detach() for part in qkv), block_mask=mask)
+
+    model = Model(flex(lambda b, h, i, j: (i >= j) & (document[i] == document[j])), flex(lambda b, h, i, j: i >= j))
+    torch._dynamo.reset()
+    (alert,), _ = leaks(model, torch.compile(model, backend="eager", fullgraph=True))
+    assert alert["layer"] == "layers.1"

@@ -13,6 +13,7 @@ from torch.overrides import handle_torch_function, has_torch_function
 from ...batch import Batch
 from ...compat.dynamo import never_traced
 from ...compat.patching import intercept
+from ...faults import reraise_if_users
 from ...types import Wanted
 from ..fused import read_kernel
 from ..kernels import KernelCall, kernel_call, python_kernels
@@ -67,12 +68,19 @@ def python_kernels_visible() -> Iterator[None]:
 
 
 def _announce(name: str, signature: inspect.Signature, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    bound = signature.bind(*args, **kwargs)
-    bound.apply_defaults()
-    return _python_kernel(kernel_call(name, kernel, bound.arguments))
+    try:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        call = kernel_call(name, kernel, bound.arguments)
+        values = call.get("v")
+    except Exception as error:  # the layer's kernel is then reported as unknown
+        reraise_if_users(error)
+    else:
+        return _python_kernel(call, values)
+    return kernel(*args, **kwargs)
 
 
-def _python_kernel(call: KernelCall) -> Any:
-    if has_torch_function((call.get("v"),)):
-        return handle_torch_function(_python_kernel, (call.get("v"),), call)
-    return call.run()
+def _python_kernel(call: KernelCall, values: Any) -> Any:
+    if has_torch_function((values,)):
+        return handle_torch_function(_python_kernel, (values,), call, values)
+    return call.kernel(**call.arguments)

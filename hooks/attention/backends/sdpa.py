@@ -11,6 +11,7 @@ from torch.nn import functional
 from ...batch import Batch, by_name
 from ...channel import local
 from ...compat.dispatch import TorchDispatchMode, bind_operator, composite_kernel, operator_name
+from ...faults import reraise_if_users
 from ...operator import message
 from ...types import AttnMask, AttnShape, Unreadable, Wanted
 from .. import softmax
@@ -43,22 +44,32 @@ class KernelSpy(TorchDispatchMode):
         self.call: KernelCall | None = None
         self.outputs: Sequence[Any] = ()
         self.scores: Tensor | None = None
+        self.error: Exception | None = None  # of ours. It waits here, so that the model's call goes on
 
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        name = operator_name(func)
-        if name == "aten::scaled_dot_product_attention" and (choose := composite_kernel(func)):
+        choose, call, kwargs = None, None, kwargs or {}
+        try:
+            name = operator_name(func)
+            if name == "aten::scaled_dot_product_attention":
+                choose = composite_kernel(func)
+            elif kernel_class(name):
+                given = kernel_call(name, func, bind_operator(func, args, kwargs))
+                self.call = call = given.keeping_lse()  # without gradients, some kernels would leave it unwritten
+                args, kwargs = (args, kwargs) if call is given else ((), dict(call.arguments))
+            elif name in ("aten::_safe_softmax", "aten::_softmax"):
+                self.scores = args[0]
+        except Exception as error:
+            reraise_if_users(error)
+            self.error = error
+        if choose:
             with self:  # below autograd, as inside an operator or in inference mode, it has yet to pick its kernel
-                return choose(*args, **(kwargs or {}))
-        if kernel_class(name):
-            call = kernel_call(name, func, bind_operator(func, args, kwargs or {}))
-            self.call = call.keeping_lse()  # without gradients, some kernels would leave the LSE unwritten
-            self.outputs = func(*args, **(kwargs or {})) if self.call is call else self.call.run()
-            return self.outputs
-        if name in ("aten::_safe_softmax", "aten::_softmax"):
-            self.scores = args[0]
-        return func(*args, **(kwargs or {}))
+                return choose(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if call is not None:
+            self.outputs = result
+        return result
 
 
 class SpiedCall(NamedTuple):
@@ -73,6 +84,8 @@ class SpiedCall(NamedTuple):
 
     def read(self, wanted: Wanted, batch: Batch) -> Reading:
         spy = self.spy
+        if spy.error is not None:
+            raise spy.error
         if spy.call is None and spy.scores is None:
             raise Unreadable("SDPA ran a kernel that is not known")
         if spy.call is None:
