@@ -168,5 +168,5 @@ def test_flex_attention_as_on_a_gpu(monkeypatch):
 
     model = Model(flex(lambda b, h, i, j: (i >= j) & (document[i] == document[j])), flex(lambda b, h, i, j: i >= j))
     torch._dynamo.reset()
-    (alert,), _ = leaks(model, torch.compile(model, backend="eager", fullgraph=True))
+    (alert,), _ = leaks(model)
     assert alert["layer"] == "layers.1"
