@@ -1,5 +1,7 @@
-"""The parts of `transformers.Trainer` that send callbacks no event, and the ranks' key-value store."""
+"""What `transformers.Trainer` does without an event, the trackers' runs, and the ranks' key-value store."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch.distributed import distributed_c10d
@@ -19,6 +21,22 @@ def loop_methods(trainer: Any, *, stock_loop: bool) -> list[Any]:
         names = ["training_step", "get_batch_samples", "_maybe_log_save_evaluate", "_evaluate"]
         others = [handler.call_event]
     return [*(getattr(trainer, name) for name in names if hasattr(trainer, name)), *others]
+
+
+@contextlib.contextmanager
+def trackio_counter_kept(run: Any) -> Iterator[None]:
+    """Trackio numbers the trainer's rows from the last step that anyone logged. Keep ours from moving them."""
+    counter = getattr(run, "_next_step", None)
+    try:
+        yield
+    finally:
+        if counter is not None:
+            run._next_step = counter
+
+
+def wandb_finish_method(run: Any) -> Any:
+    """The method that ends a W&B run, both for `finish()` and at the end of `with`."""
+    return getattr(run, "_finish", run.finish)
 
 
 def default_store() -> Any:

@@ -1,6 +1,5 @@
 """Where records go: the run file and the trackers. A sink is anything with `write(record)` and `close()`."""
 
-# Importing a tracker's module also registers it for `trackers.sinks_for`.
 from .jsonl import JsonlSink as JsonlSink
 from .run_file import load_history as load_history
 from .run_file import load_run as load_run

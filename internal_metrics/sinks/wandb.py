@@ -1,6 +1,7 @@
 """Log to Weights & Biases."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any
@@ -22,12 +23,15 @@ class WandbSink(BuiltinSink):
 
     Args:
         run: What `wandb.init()` returned. By default, the active run.
-        step_metric: The metric that holds the step and becomes the x axis. W&B's own `step=` is never passed,
-            because W&B drops whatever arrives for an earlier one.
+        step_metric: The metric that holds the step and becomes the x axis. Your own calls may go on passing
+            `step=`: the sink fits its rows in between yours.
 
     Example:
         `Monitor(model, sinks=[WandbSink(wandb.init(project="demo"))])`
     """
+
+    _shares_rows = True
+    _rows: Any = None
 
     def __init__(self, run: Any = None, step_metric: str = "train/global_step") -> None:
         _wandb()
@@ -37,10 +41,14 @@ class WandbSink(BuiltinSink):
         self._given = self._run = run
         self._step_metric = step_metric
         self._schedule = HeatmapSchedule()
-        self._defined: set[str] = set()
+        self._defined: set[tuple[str, str]] = set()
         self._history = TrackerHistory()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_rows": None}
+
     def describe(self) -> str:
+        self._watch_run()
         return f"W&B (run {self._active().name or self._active().id})"
 
     def resume(self, step: int, state: Mapping[str, Any] | None) -> None:
@@ -70,7 +78,16 @@ class WandbSink(BuiltinSink):
                 with contextlib.suppress(_wandb().errors.UsageError):  # its owner has finished the run
                     self._log(last["step"], self._pictures(last))
         finally:
+            rows, self._rows = self._rows, None
             self._run, self._schedule, self._defined = self._given, HeatmapSchedule(), set()
+            if rows is not None:
+                rows.close()
+
+    def _watch_run(self) -> None:
+        from .wandb_rows import SharedRows  # it imports torch, which reading a run file does without
+
+        if self._shares_rows and self._rows is None and SharedRows.can_watch(run := self._active()):
+            self._rows = SharedRows(run, self._step_metric, functools.partial(_send, run, self._defined))
 
     def _active(self) -> Any:
         if self._run is None:
@@ -90,19 +107,33 @@ class WandbSink(BuiltinSink):
         return {tag: _wandb().Image(picture) for tag, picture in heatmaps(record, self._catalog)}
 
     def _log(self, step: int, values: dict[str, Any]) -> None:
-        run = self._active()
-        sections = {f"{tag.rpartition('/')[0]}/*" if "/" in tag else tag for tag in values}
-        for section in sorted(sections - self._defined):
-            run.define_metric(section, step_metric=self._step_metric)
-        self._defined |= sections
-        run.log({**values, self._step_metric: step})
+        if self._rows is not None:
+            self._rows.add(step, values)
+        else:
+            _send(self._active(), self._defined, step, values, self._step_metric)
+
+
+def _send(
+    run: Any, defined: set[tuple[str, str]], step: int, values: dict[str, Any], axis: str, /, **options: Any
+) -> None:
+    sections = {(f"{tag.rpartition('/')[0]}/*" if "/" in tag else tag, axis) for tag in values}
+    for section, _ in sorted(sections - defined):
+        run.define_metric(section, step_metric=axis)
+    defined |= sections
+    run.log({**values, axis: step}, **options)
+
+
+def _beside_a_trainer(run: Any, step_metric: str) -> WandbSink:
+    sink = WandbSink(run, step_metric)
+    sink._shares_rows = False  # the trainers never pass `step=`
+    return sink
 
 
 @register_tracker("WandbCallback")
 def _from_transformers(callback: Any) -> WandbSink:
-    return WandbSink(step_metric="train/global_step")
+    return _beside_a_trainer(None, "train/global_step")
 
 
 @register_tracker("WandbLogger")
 def _from_lightning(logger: Any) -> WandbSink:
-    return WandbSink(logger.experiment, step_metric="trainer/global_step")
+    return _beside_a_trainer(logger.experiment, "trainer/global_step")

@@ -157,6 +157,31 @@ def test_an_exception_outside_training_step_detaches_at_once(tmp_path, event):
     assert not step or '"reason":"error"' in next(tmp_path.rglob("*.jsonl")).read_text()
 
 
+def test_gradient_caching_gives_the_gradients_and_warns_of_the_rest(tmp_path, recwarn):
+    class Caching(Trainer):
+        """As sentence-transformers' cached losses: the forward pass with gradients runs inside backward."""
+
+        def compute_loss(self, model, inputs, **_):
+            def embed():
+                return model(inputs["input_ids"], inputs["attention_mask"]).logits.mean(1)
+
+            def again(_):
+                with torch.enable_grad():
+                    embed().backward(cached.grad)
+
+            with torch.no_grad():
+                cached = embed()
+            (loss := cached.requires_grad_().square().sum()).backward()
+            (loss := loss.detach().requires_grad_()).register_hook(again)
+            return loss
+
+    options, callback = data.arguments(tmp_path, max_steps=2, max_grad_norm=1e-3), InternalMetricsCallback(strict=True)
+    (run := Caching(tiny(), options, train_dataset=data.examples(), callbacks=[callback])).train()
+    assert series(tmp_path, "grad_norm/total") == pytest.approx(logged(run, "grad_norm"), rel=1e-5)
+    assert series(tmp_path, "tokens/step") == {1: None, 2: None}
+    assert [message for message in ours(recwarn) if "tokens=False" in message]
+
+
 def train_under(kind, folder, **fields):
     """Three steps, with a checkpoint or a validation. Gives the steps done."""
     if kind == "lightning":

@@ -1,6 +1,8 @@
 """The callback under the real Lightning."""
 
+import csv
 import math
+import threading
 
 import lightning
 import pytest
@@ -136,6 +138,25 @@ def test_the_history_across_an_early_stop_and_a_resume_between_samples(tmp_path)
     fit(tmp_path, InternalMetricsCallback(interval=4), module=second, resume=tmp_path / "step=5.ckpt", **options)
     assert history_of(tmp_path, "loss") == pytest.approx(mean_losses(first) | mean_losses(second))
     assert history_of(tmp_path, "late") == {step: step for step in range(1, 10)}
+
+
+def test_any_logger_gets_the_tags_on_the_training_thread(tmp_path):
+    class Own(CSVLogger):
+        def log_metrics(self, metrics, step=None):
+            threads.add(threading.current_thread())
+            super().log_metrics(metrics, step)
+
+    threads, module, logger = set(), Module("llama"), Own(tmp_path)
+    callback = InternalMetricsCallback(interval=2, strict=True)
+    fit(tmp_path, callback, module=module, logger=logger, max_steps=5, log_every_n_steps=1)
+    with open(f"{logger.log_dir}/metrics.csv") as file:
+        rows = list(csv.DictReader(file))
+    ours, history, theirs = (
+        [(int(row["step"]), float(row[name])) for row in rows if row[name]] for name in (TAG, "step/loss", "loss")
+    )
+    assert ours == list(series(tmp_path, TAG).items())
+    assert history == [(step + 1, loss) for step, loss in theirs] == list(mean_losses(module).items())
+    assert threads == {threading.current_thread()}
 
 
 def test_manual_optimization_gives_the_logged_loss(tmp_path):
