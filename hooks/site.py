@@ -156,8 +156,6 @@ class Watch(TorchFunctionMode):
         except Exception as error:
             looks = False
             self._stop(error)
-        if looks and hasattr(self, "see"):
-            return with_side_effects(self.see, func, name, args, kwargs)
         if spy is None:
             result = func(*args, **kwargs)
         else:
