@@ -45,8 +45,8 @@ class CallsEvent(NamedTuple):
     """A sampled step begins."""
 
     layer: str
-    follow: Callable[[Collection[nn.Module], Collection[nn.Module]], list[ModuleCall]]
-    """Takes modules, and those of them that compiled graphs need not report. Gives a list that their calls join."""
+    follow: Callable[[Collection[nn.Module]], list[ModuleCall]]
+    """Takes modules, and gives a list that their calls will join."""
 
 
 class RouterEvent(NamedTuple):

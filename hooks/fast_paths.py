@@ -39,7 +39,7 @@ class FastPathSite(Site):
         if module.training:
             return
         if isinstance(module, nn.TransformerEncoderLayer):  # it looks for hooks through this method
-            module.modules = functools.partial(_parts_with_other_hooks, module)  # type: ignore[method-assign,assignment]
+            module.__dict__["modules"] = functools.partial(_parts_with_other_hooks, module)
         thread = self.channel.thread
         if thread.watch is not None and not torch.compiler.is_dynamo_compiling():
             tensors = [value for value in (*args, *kwargs.values(), *module.parameters()) if isinstance(value, Tensor)]
@@ -51,11 +51,9 @@ class FastPathSite(Site):
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         if module.training:
             return
+        module.__dict__.pop("modules", None)
         if torch.compiler.is_dynamo_compiling():
-            if isinstance(module, nn.TransformerEncoderLayer):
-                del module.modules
             return
-        vars(module).pop("modules", None)
         lifted = self.channel.thread.lifted
         while lifted and lifted[-1][0] is self:
             lifted.pop()[1].open()

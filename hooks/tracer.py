@@ -14,7 +14,7 @@ from .attention.backends.functions import python_kernels_visible
 from .attention.site import AttentionSite
 from .batch import UNKNOWN_MASK
 from .blocks import BlockSite
-from .calls import CallRecorder
+from .calls import CALLS_ROLE, CallRecorder
 from .channel import Channel
 from .compat.dispatch import remove_modes, return_lifted_modes, run_unobserved
 from .compat.dynamo import compile_settings, operator_kept
@@ -123,7 +123,7 @@ class Tracer:
     def end_step(self) -> None:
         """The step is over. This also clears up after Ctrl-C, for which torch calls no hook."""
         self.channel.in_step = self.channel.sampled = False
-        self._clear_up(self._leave_watches, self._step_patches.close, self.channel.reset)
+        self._clear_up(self._close_watches, self._remove_traces, self._step_patches.close, self.channel.reset)
 
     def close(self) -> None:
         """Remove every hook and restore every setting."""
@@ -195,6 +195,10 @@ class Tracer:
             channel.advise(UNKNOWN_MASK)
 
     def _report_untraced(self) -> None:
+        if error := self._untraced.get(CALLS_ROLE):
+            self.channel.observer.fail(
+                self._logged, "", Unreadable(f"torch.compile could not trace its hooks ({error})")
+            )
         for site in self._sites if self._untraced else ():
             if (error := self._untraced.get(site.role)) and (self.channel.sampled or not site.opens_watch):
                 self.channel.advise(_LEFT_OUT.format(error=error), _LEFT_OUT)
@@ -202,7 +206,12 @@ class Tracer:
                 reason = Unreadable(f"torch.compile could not trace its hooks ({error})")
                 self.channel.observer.fail((*lost, *self._logged), site.name, reason)
 
-    def _leave_watches(self) -> None:
+    def _close_watches(self) -> None:
+        while (watch := self.channel.thread.watch) is not None:
+            watch.close()
+
+    def _remove_traces(self) -> None:
+        """Of whatever was cut short."""
         return_lifted_modes(sys.exc_info()[1])
         remove_modes(lambda mode: isinstance(mode, Watch) and mode.site.channel is self.channel)
         for shield in self._shields:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...compat import flex_masks
 from ...compat.dynamo import flex_modifiers
 from .. import softmax
 from ..readings import KnownRows, MaterializedScores, NotReadable, Readable
@@ -45,4 +46,5 @@ class Flex(Backend):
                     return gap.log() - gap
 
                 entropy = operator(q, k, v, surprise, block_mask, scale, {**again, "OUTPUT_MAX": False})[1].exp2()
-        return KnownRows(output, lse, largest, entropy, k.shape[2], dim)
+            near = flex_masks.neighbours(score_mod, block_mask, q) if q.shape[2] == k.shape[2] else None
+        return KnownRows(output, lse, largest, entropy, k.shape[2], dim, flex_masks.most_keys(block_mask), near)
