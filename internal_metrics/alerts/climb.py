@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 _RUNG = 2**0.25
 _FEWEST_RUNGS, _MOST_RUNGS = 6, 48
-_HEALTHY_POWER = 5.0
+_HEALTHY_POWER = 6  # in a linear warm-up weights can grow like the step's square, and a gated MLP cubes that
 
 
 class Rise(NamedTuple):
