@@ -84,6 +84,12 @@ FLAGS = (
         Family("dead_experts", "The number of experts that got no token"),
         Family("capacity_dropped", "The share really dropped, for routers that have a capacity"),
         Family("expert_load", "The real tokens that the router chose each expert for, before any dropping", "expert"),
+        Family("expert_load_total", "`expert_load` summed over all sampled steps so far, across resumes", "expert"),
+        Family(
+            "expert_rank_imbalance",
+            "Under expert parallelism, the busiest rank's load over the mean: 1 is even. Each rank is taken to hold "
+            "an equal run of consecutive experts",
+        ),
     ),
     Flag(
         "router_logits",

@@ -63,6 +63,7 @@ def router_tags(name, logits, chosen, capacity_factor=1.0):
         f"router_z/{name}": logits.logsumexp(1).square().mean().item(),
         f"router_entropy/{name}": torch.special.entr(logits.softmax(1)).sum(1).mean().item(),
         f"expert_load/{name}": load.tolist(),
+        f"expert_load_total/{name}": load.tolist(),
         f"maxvio/{name}": (load.max() / load.mean() - 1).item(),
         f"drop_ratio/{name}": ((load - capacity_factor * load.mean()).relu().sum() / load.sum()).item(),
         f"dead_experts/{name}": (load == 0).sum().item(),

@@ -47,7 +47,9 @@ def check(records, scenario):
         expected = {tag: value for tag, value in expected.items() if "expert_act" not in tag}
     for record in records:
         assert not mismatches(record, expected)
-        assert values(record).keys() - expected.keys() == {"tokens/est_global_batch"}
+        assert values(record, without=("throughput/", "alerts/", "expert_rank_")).keys() - expected.keys() == {
+            "tokens/est_global_batch"
+        }
         if scenario != "context":  # no rank knows how many keys of a row are padding on the others
             assert work(record, len(records)) == pytest.approx(work(alone, 1))
 
