@@ -17,7 +17,10 @@ if __name__ == "__main__":
     for preset in ("light", "standard", "full"):
         config, training = MetricsConfig(preset=preset), Training(model, None, None)
         collector = Collector(find_layers(model), config, Topology(), training, Exchange(), print)
-        layout, window = Layout(collector.sizes), sum(column.size for column in collector.context.window.columns)
+        layout, window = (
+            Layout(collector.metrics.sizes),
+            sum(column.size for column in collector.context.window.columns),
+        )
         sums, maxima, window = layout.sums_end, layout.maxima_end - layout.sums_end, config.interval * window
         size = 8 * (sums + maxima + window)
         print(f"{preset:9} {sums:,} sums + {maxima:,} maxima + {window:,} of the window = {size:,} bytes")

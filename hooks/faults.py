@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import itertools
 import signal
 import traceback
 from types import FrameType
@@ -39,7 +40,7 @@ def _code_of(handler: Any) -> Any:
 
 
 def _was_called_with(frame: FrameType, interrupted: FrameType) -> bool:
-    """A handler gets the frame that it interrupted. That tells it even after it has unregistered itself."""
+    """A handler gets a number and the frame that it interrupted. That shows even once it has unregistered itself."""
     arguments = inspect.getargvalues(frame)
     given = [*map(arguments.locals.get, arguments.args), *arguments.locals.get(arguments.varargs or "", ())]
-    return any(value is interrupted for value in given)
+    return any(isinstance(number, int) and value is interrupted for number, value in itertools.pairwise(given))

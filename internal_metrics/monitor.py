@@ -17,7 +17,7 @@ from .config import MetricsConfig, resolve_config
 from .hooks.cuda_graphs import is_capturing
 from .metrics.custom import Metric, check_metrics
 from .record import Alert, Sink, StepRecord
-from .runtime.logged import check_name, checked_number
+from .runtime.logged import check_name, check_number
 from .runtime.run import Run
 from .runtime.startup import check_model, start_line
 from .sinks.group import check_sinks
@@ -40,7 +40,8 @@ class Monitor:
         optimizer: The optimizer or a list of them. They tell Adam's epsilon, and which gradients are already unscaled.
         scaler: The `GradScaler`, if there is one. Without it, gradients are reported with the loss scale in them.
         mesh: A named `DeviceMesh` over all ranks, for parallelism that the parameters do not show: context, pipeline,
-            or tensor and expert parallelism without DTensors.
+            or tensor and expert parallelism without DTensors. Or this rank's process groups under the same names, as
+            in `{"tp": group}`.
         sinks: Where records go: `JsonlSink`, `TensorBoardSink`, `WandbSink`, or any object with `write` and `close`.
         metrics: Instances of your own `Metric` classes.
         rules: Your own alert rules: functions that take a `Sample` and yield `Finding`s.
@@ -167,7 +168,8 @@ class Monitor:
                 f"log({name!r}, ...) belongs inside a step. Call it within `with monitor.step():`, or in a trainer's "
                 "code that evaluation runs too, under `if model.training:`."
             )
-        self._run.log(name, checked_number(name, value))
+        check_number(name, value)
+        self._run.log(name, value)
 
     def log_from_trainer(self, values: Mapping[str, Any]) -> None:
         """For a trainer's callback: add the trainer's own numbers to this step, or after it to the step that ended.
@@ -197,7 +199,7 @@ class Monitor:
         """For each tag that the flags ask of this model: None if the last sampled step has it, else the reason."""
         self._run.finish_pending(flush=False)
         record, disabled = self._run.recorder.latest, self._run.disabled
-        reasons = {self.config.tag_prefix + tag: reason for tag, reason in self._run.collector.reasons().items()}
+        reasons = {self.config.tag_prefix + tag: reason for tag, reason in self._run.assembler.reasons().items()}
         if record is None or disabled:
             return dict.fromkeys(reasons, f"the monitor has stopped: {disabled}" if disabled else _NO_SAMPLE)
         return reasons | dict.fromkeys([*record["scalars"], *record["vectors"]])

@@ -104,6 +104,7 @@ def test_public_names():
             "load_history",
             "load_run",
             "profile",
+            "register_batch",
             "register_router",
             "scope",
             "watch_compiles",

@@ -13,6 +13,7 @@ from ..distributed.topology import Topology, find_topology
 from ..hooks.compat.autograd import after_backward, before_clipping, in_backward
 from ..hooks.compat.patching import never_compiled_alone
 from ..hooks.cuda_graphs import is_capturing
+from ..hooks.discovery.wrappers import wrapper_chain
 from ..hooks.faults import reraise_if_users
 from .base import Adapter, GradientReader, LossScales, Setup, with_wrapped
 from .optimizers import StepWatch
@@ -67,6 +68,9 @@ class Training:
         """Called when an optimizer has stepped between two steps."""
         self.engine_finishes = any(adapter.finishes_gradients for adapter in self._adapters)
         """Whether an engine says when the gradients are final."""
+        wrappers = (part for part in wrapper_chain(model) if isinstance(part, nn.parallel.DistributedDataParallel))
+        self.ddp = next(wrappers, None)
+        """The model's `DistributedDataParallel`, if the monitor was given it."""
         self._model, self._is_last_backward = model, is_last_backward
         self._steps: StepWatch | None = None
         self._undo, self._undo_clipping = contextlib.ExitStack(), contextlib.ExitStack()
@@ -225,7 +229,8 @@ class Training:
             self._expect_gradients()
 
     def _on_backward(self, _: Tensor) -> None:
-        if self._listener is None or self._queued or is_capturing():
+        # Compiled autograd cannot trace the callback, so there the gradients are read at the last chance.
+        if torch.compiler.is_compiling() or self._listener is None or self._queued or is_capturing():
             return
         if self._is_last_backward is None or self._is_last_backward():
             self._queued = True

@@ -83,7 +83,7 @@ class BaseMetric:
     """The collector calls these methods in the order of a step, and contains their errors:
 
     1. `begin_step`
-    2. forward and backward, for each micro-batch: `on_block(event)` and the like, see `collector.HANDLERS`
+    2. forward and backward, for each micro-batch: `on_block(event)` and the like, see `metric_set.HANDLERS`
     3. `gradients_final`, before clipping and the optimizer
     4. `end_step`, after the optimizer, and then `release`
     5. on another thread, once the ranks have merged theirs: `read_step` for each step since the last, and `compute`

@@ -36,7 +36,7 @@ class Parameters:
         self._training, self._topology = training, topology
         self.experts = [module for router in layers.routers.values() for module in router.experts.values()]
         routers = {name: router.module for name, router in layers.routers.items()}
-        groups = {**layers.blocks, **layers.attentions, **routers, **layers.mlps}
+        groups = {**layers.blocks, **layers.attentions, **layers.attention_parents, **routers, **layers.mlps}
         self._modules: dict[nn.Module, list[tuple[nn.Module, bool]]] = {}
         self._all_modules = list(layers.root.modules())
         self._find_shards()

@@ -1,7 +1,7 @@
 """Which metrics have failed on which layers, why, and when each is tried again."""
 
-import warnings
 from collections import Counter
+from collections.abc import Callable
 
 from ..hooks.faults import is_transient
 from ..metrics.base import BaseMetric
@@ -13,14 +13,14 @@ Place = tuple[BaseMetric, str]
 class Failures:
     """A fault that may pass, such as running out of memory, disables a metric for a while. Any other does for good."""
 
-    def __init__(self) -> None:
+    def __init__(self, advise: Callable[[str, str], None]) -> None:
+        self._advise = advise
         self.disabled: dict[Place, str] = {}
         self.unreadable: dict[Place, str] = {}
         """Since the last sampled step began. That is no fault of ours, and gives no warning."""
         self._retry_at: dict[Place, int] = {}
         self._in_a_row: Counter[Place] = Counter()
         self._paused: dict[Place, str] = {}  # the reasons of those that were disabled in the last sampled step
-        self._warned: set[tuple[str, type]] = set()
 
     def begin_step(self, step: int, sampled: bool) -> None:
         """Enable those whose pause is over."""
@@ -31,11 +31,6 @@ class Failures:
                 del self._retry_at[place], self._in_a_row[place]
         if sampled:
             self.unreadable, self._paused = {}, {}
-
-    def forget(self) -> None:
-        """The metrics have been built anew."""
-        self.disabled, self.unreadable, self._retry_at, self._paused = {}, {}, {}, {}
-        self._in_a_row.clear()
 
     def reason(self, metric: BaseMetric, layer: str) -> str | None:
         """Why the last sampled step has nothing of a metric for a layer, if it failed."""
@@ -58,12 +53,10 @@ class Failures:
             elif not passing:
                 self._retry_at.pop(place, None)
             self.disabled[place] = f"it failed at step {step} and {outcome} ({described})"
-        if metrics and (metrics[0].name, type(error)) not in self._warned:
-            self._warned.add((metrics[0].name, type(error)))
+        if metrics:
             names = ", ".join(dict.fromkeys(name for m in metrics for name in m.enabled_flags or [m.name]))
-            warnings.warn(
-                f"internal-metrics: {names} failed{f' on {layer}' if layer else ''} ({described}) and "
-                f"{outcome.replace('was', 'is')}. Training goes on; coverage() lists what is missing, and strict=True "
-                "raises instead.",
-                stacklevel=2,
+            self._advise(
+                f"{names} failed{f' on {layer}' if layer else ''} ({described}) and {outcome.replace('was', 'is')}. "
+                "Training goes on; coverage() lists what is missing, and strict=True raises instead",
+                f"{metrics[0].name} {type(error)}",
             )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..hooks.channel import local
-from ..hooks.compat.dispatch import unobserved
+from ..hooks.compat.dispatch import run_unobserved
 from ..metrics.history import mean
 
 
@@ -18,9 +18,7 @@ def as_number(value: Any) -> Tensor | float | None:
     if isinstance(value, Tensor):
         if value.numel() != 1 or value.is_complex():
             return None
-        own = local(value.detach())
-        with unobserved():
-            return own.reshape(()).clone()
+        return run_unobserved(lambda own: own.reshape(()).clone(), local(value.detach()))
     if getattr(value, "size", None) == 1 and hasattr(value, "item"):  # NumPy's
         value = value.item()
     return float(value) if isinstance(value, numbers.Real) else None
@@ -36,10 +34,13 @@ def check_name(name: Any) -> None:
         )
 
 
-def checked_number(name: str, value: Any) -> Tensor | float:
-    """`as_number`, or an error that says what to do."""
-    if (number := as_number(value)) is not None:
-        return number
+def check_number(name: str, value: Any) -> None:
+    """Raise unless `as_number` takes it, with an error that says what to do."""
+    if isinstance(value, Tensor):
+        if value.numel() == 1 and not value.is_complex():
+            return
+    elif isinstance(value.item() if getattr(value, "size", None) == 1 else value, numbers.Real):
+        return
     if hasattr(value, "shape") and not getattr(value, "is_complex", bool)():
         raise ValueError(f"log({name!r}, ...) takes one number, not the shape {list(value.shape)}. Log its .mean().")
     raise TypeError(f"log({name!r}, ...) takes one real number, or a tensor with one element, not {value!r:.60}.")
@@ -69,8 +70,7 @@ class Logbook:
     def take(self, device: torch.device) -> dict[str, Tensor | float]:
         """The step's means. The next step starts empty."""
         values, self._values = self._values, defaultdict(list)
-        with unobserved():
-            return {name: mean(numbers, device) for name, numbers in values.items()}
+        return {name: run_unobserved(mean, numbers, device) for name, numbers in values.items()}
 
     def clear(self) -> None:
         """Drop the step's numbers."""

@@ -23,9 +23,10 @@ from ..hooks.discovery.layers import Layers, find_layers
 from ..hooks.events import LossEvent
 from ..hooks.faults import reraise_if_users
 from ..hooks.tracer import Tracer
-from ..metrics.custom import Metric
+from ..metrics.custom import Metric, catalog_of
 from ..record import Alert, Sink
 from ..sinks.group import SinkGroup
+from .assembler import Assembler
 from .collector import Collector
 from .logged import Logbook, as_number
 from .norm_check import NormCheck
@@ -88,7 +89,7 @@ class Run:
         self._failure: str | None = None  # of the open step
         self._alerts: list[Alert] = []  # that `on_alert` has yet to hear of
         self._may_act = self._is_open = True
-        self._clock_restarted = False
+        self._clock_restarted = self._saw_forward = False
         self._exchange, self._norms = Exchange(), NormCheck(self.advise)
         self._exchange.connect()
         if self.disabled:  # set up as one rank, so that no collective is tried
@@ -100,7 +101,8 @@ class Run:
         self.collector = Collector(
             layers, config, topology, training, self._exchange, self.advise, metrics, rows, names
         )
-        catalog = self.collector.catalog
+        catalog = catalog_of(metrics, config.tag_prefix)
+        self.assembler = Assembler(self.collector, catalog)
         group = SinkGroup(sinks if self.is_main_rank else [], strict=config.strict, catalog=catalog)
         self.recorder = Recorder(config, group, self.is_main_rank, catalog, rules, self._side_files.save_rows)
         self._logbook = Logbook(catalog.trainer_names)
@@ -145,8 +147,10 @@ class Run:
         self._release()
 
     @contained
-    def log(self, name: str, number: Tensor | float) -> None:
+    def log(self, name: str, value: Tensor | float) -> None:
         """A number of the user's, inside a step."""
+        number = as_number(value)
+        assert number is not None
         if name != "loss":
             self._logbook.add(name, number)
         elif self.tracer.channel.in_step:
@@ -262,7 +266,8 @@ class Run:
     def _detach(self) -> None:
         if self._is_hooked:
             self._is_hooked = False
-            self._try(self.collector.close)
+            self._try(self.collector.release)
+            self._try(self._training.close)
             self._try(self.tracer.close)
 
     def _detach_if_disabled(self) -> bool:
@@ -310,10 +315,10 @@ class Run:
             self.tracer.flush_probes()
             self.tracer.count_batches()
             self._replays.check_step()
-            ran_the_model = self.tracer.channel.saw_forward
+            self._saw_forward = self.tracer.channel.saw_forward
         finally:
             self.tracer.end_step()
-        self.collector.end_step(self._logbook.take(self.collector.context.stats.device), ran_the_model)
+        self.collector.end_step(self._logbook.take(self.collector.context.stats.device))
 
     def _lose_step(self, error: BaseException) -> None:
         """The step goes on without us. An exception that must pass leaves it as one that raised."""
@@ -355,7 +360,9 @@ class Run:
         self._training.forget_update()
         reduced = None if self.disabled else self._reduce(label)
         if self.count.sampled and not self.disabled:
-            self.recorder.submit(functools.partial(self._publish, label, reduced))
+            trained = self.collector.trained
+            judged = self.is_main_rank and not self._failure and (trained or self._saw_forward)
+            self.recorder.submit(functools.partial(self._publish, label, reduced, trained if judged else None))
             self._try(self.recorder.keep_up)
 
     @contained
@@ -364,15 +371,18 @@ class Run:
             self.collector.skip_step(label.step, self.count.sampled, self._failure, trained=not label.late)
         return self.collector.reduce(label) if self.count.sampled else None
 
-    def _publish(self, label: Label, reduced: Reduced | None) -> None:
-        """On the recorder's thread."""
+    def _publish(self, label: Label, reduced: Reduced | None, trained: bool | None) -> None:
+        """On the recorder's thread. `trained` is None unless this rank should warn of flags that gave nothing."""
         self._may_act = False
         if (values := self._read(label, reduced)) is not None and reduced is not None:
-            record, facts = self.collector.assemble(label.step, *values, self.recorder.unrecorded)
+            steps = [*self.recorder.unrecorded, *self.assembler.read_steps(values[1])]
+            record, facts = self.assembler.assemble(label.step, values[0], steps)
             self._norms.add_ours(facts.steps)
             self.recorder.publish(record, facts)
             if self._config.on_alert != "warn" and self.recorder.latest is not None:
                 self._alerts, self._may_act = [*self._alerts, *self.recorder.latest["alerts"]], not reduced.is_late
+            if trained is not None:
+                self.assembler.warn_of_absences(record, trained=trained)
 
     def _read(self, label: Label, reduced: Reduced | None) -> tuple[dict[Key, list[float]], list[Row]] | None:
         """Exchange with the other ranks. Without `reduced`, tell them that we have nothing."""
@@ -397,7 +407,7 @@ class Run:
             label = Label(HISTORY, self.count.done)
             reduced = self._reduce_window(label)
             if (values := self._read(label, reduced)) is not None:
-                steps = self.collector.read_steps(values[1])
+                steps = self.assembler.read_steps(values[1])
                 self._norms.add_ours(steps)
                 self.recorder.hold(steps)
 
@@ -411,9 +421,11 @@ class Run:
         try:
             completed = len(collector.context.window)
             if self.count.raised and not self.disabled:
-                collector.keep_unfinished_step()
-            steps = collector.read_steps(collector.reduce_window(None).read()[1]) if collector.context.window else []
-            facts = collector.step_facts([step.as_seen_by_one_of(topology.stage_ranks) for step in steps])
+                collector.commit_row()
+            steps = self.assembler.read_steps(
+                collector.reduce_window(None).read()[1] if collector.context.window else []
+            )
+            facts = self.assembler.step_facts([step.as_seen_by_one_of(topology.stage_ranks) for step in steps])
             alerts, last = self.recorder.finish(
                 self.count.done, facts, completed=completed, alone=topology.world > 1, error=error
             )

@@ -9,6 +9,7 @@ from torch import nn
 from ..config import MetricsConfig
 from ..distributed.topology import Topology
 from ..hooks.discovery.layers import Layers
+from ..hooks.discovery.wrappers import join_parts
 from ..sinks.group import SinkGroup
 
 
@@ -19,7 +20,7 @@ def check_model(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
         raise TypeError(
             f"Monitor takes the model first: a torch.nn.Module, or a list of a rank's parts. Got {model!r:.60}."
         )
-    return parts[0] if len(parts) == 1 else nn.ModuleList(parts)
+    return parts[0] if len(parts) == 1 else join_parts(parts)
 
 
 def check_layers(layers: Layers, config: MetricsConfig, topology: Topology) -> None:
