@@ -17,7 +17,8 @@ from .compat.dynamo import keep_in_graphs
 
 Message = TypeVar("Message", bound=type)
 _MESSAGES: dict[str, type] = {}
-_SITES: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
+# Not a WeakValueDictionary, whose callbacks would swallow the exception of a signal handler that interrupts them.
+_SITES: "dict[int, weakref.ref[Any]]" = {}
 _SERIALS = itertools.count(1)
 _CONSTANTS = {"None": None, "True": True, "False": False}
 
@@ -31,7 +32,10 @@ def message(cls: Message) -> Message:
 def register_site(site: Any) -> Tensor:
     """A key for a site. It is an input of the graph, so separately compiled blocks can share one graph."""
     serial = next(_SERIALS)
-    _SITES[serial] = site
+    if not serial % 1024:
+        for gone in [number for number, reference in list(_SITES.items()) if reference() is None]:
+            _SITES.pop(gone, None)
+    _SITES[serial] = weakref.ref(site)
     return cpu_number(serial)
 
 
@@ -72,8 +76,8 @@ def _unflatten(layout: Iterator[str], tensors: Iterator[Tensor], numbers: Iterat
 
 
 def _emit(key: Tensor, handle: Tensor, layout: str, tensors: list[Tensor], numbers: list[float]) -> Tensor:
-    site, result = _SITES.get(int(key)), None
-    if site is not None:
+    reference, result = _SITES.get(int(key)), None
+    if reference is not None and (site := reference()) is not None:
         try:
             sent = _unflatten(iter(layout.split("\n")), iter(tensors), iter(numbers))
             result = site.channel.deliver(site, sent, handle, compiled=True)
