@@ -155,7 +155,7 @@ class Watch(TorchFunctionMode):
                 spy = with_side_effects(self.before_call, func, name, args, kwargs)
         except Exception as error:
             looks = False
-            self._stop(error)
+            self.stop(error)
         if spy is None:
             result = func(*args, **kwargs)
         else:
@@ -169,10 +169,11 @@ class Watch(TorchFunctionMode):
             try:
                 with_side_effects(self.after_call, func, name, args, kwargs, result, spy)
             except Exception as error:
-                self._stop(error)
+                self.stop(error)
         return result
 
-    def _stop(self, error: Exception) -> None:
+    def stop(self, error: Exception) -> None:
+        """Something of ours has failed. The rest of this call goes unwatched."""
         if torch.compiler.is_dynamo_compiling():
             abandon_trace()
         self.has_failed = True
