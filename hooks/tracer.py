@@ -175,7 +175,6 @@ class Tracer:
         if sampled:
             self._step_patches.enter_context(python_kernels_visible())
         if sampled and self._calls is not None:
-            self._step_patches.callback(self._calls.end_step)
             self._calls.begin_step()
         if dry_run := pipeline_dry_run():
             self._step_patches.enter_context(intercept(dry_run, self._paused))
@@ -211,11 +210,13 @@ class Tracer:
             watch.close()
 
     def _remove_traces(self) -> None:
-        """Of whatever was cut short."""
+        """The step's own hooks, and what a call that was cut short has left."""
         return_lifted_modes(sys.exc_info()[1])
         remove_modes(lambda mode: isinstance(mode, Watch) and mode.site.channel is self.channel)
         for shield in self._shields:
             shield.clear()
+        if self._calls is not None:
+            self._calls.end_step()
 
     def _unhook(self) -> None:
         for module, key in self._hooked:
