@@ -11,6 +11,7 @@ from ..metrics.base import BaseMetric, Totals
 from ..record import StepRecord
 from ..steps import Step
 from .absences import AbsenceCheck
+from .advice import Advice
 from .collector import Collector
 from .metric_set import GAP
 
@@ -20,8 +21,8 @@ _ELSEWHERE = "another rank could not measure it; see that rank's coverage()"
 class Assembler:
     """Calls each metric's `read_step` and `compute`, and contains their failures."""
 
-    def __init__(self, collector: Collector, catalog: Catalog) -> None:
-        self._collector, self._catalog = collector, catalog
+    def __init__(self, collector: Collector, catalog: Catalog, advice: Advice) -> None:
+        self._collector, self._catalog, self._advice = collector, catalog, advice
         self._absences = AbsenceCheck(collector.context)
         self._gaps: set[tuple[str, str]] = set()  # the metrics and layers that the last record lacks on some rank
 
@@ -72,7 +73,8 @@ class Assembler:
 
     def warn_of_absences(self, record: StepRecord, *, trained: bool) -> None:
         """For a step that ran the model: warn of flags that gave nothing. One that has only padding proves nothing."""
-        if trained or record["scalars"].get("tokens/step") != 0:
+        has_values = self._collector.context.stats.device.type != "meta"
+        if has_values and (trained or record["scalars"].get("tokens/step") != 0):
             self._absences.check(record, self._collector.metrics.all, self._unwarned_reason, trained=trained)
 
     def reasons(self) -> dict[str, str | None]:
@@ -87,4 +89,5 @@ class Assembler:
 
     def _unwarned_reason(self, metric: BaseMetric, tag: str, layer: str) -> str | None:
         reason = self._reason(metric, tag, layer)
-        return None if reason == _ELSEWHERE or self._collector.metrics.failures.has_warned_of(metric) else reason
+        has_failed = self._collector.metrics.failures.has_warned_of(metric)
+        return None if reason is None or reason == _ELSEWHERE or has_failed or self._advice.has_given(reason) else reason

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -26,6 +25,7 @@ from ..hooks.tracer import Tracer
 from ..metrics.custom import Metric, catalog_of
 from ..record import Alert, Sink
 from ..sinks.group import SinkGroup
+from .advice import Advice
 from .assembler import Assembler
 from .collector import Collector
 from .logged import Logbook, as_number
@@ -85,7 +85,7 @@ class Run:
     ) -> None:
         self._model, self._config, self._training, self._topology = model, config, training, topology
         self.count, self.is_main_rank = StepCount(config.interval), topology.rank == 0
-        self._advised: set[str] = set()
+        self.advise = Advice()
         self._failure: str | None = None  # of the open step
         self._alerts: list[Alert] = []  # that `on_alert` has yet to hear of
         self._may_act = self._is_open = True
@@ -102,8 +102,10 @@ class Run:
             layers, config, topology, training, self._exchange, self.advise, metrics, rows, names
         )
         catalog = catalog_of(metrics, config.tag_prefix)
-        self.assembler = Assembler(self.collector, catalog)
-        group = SinkGroup(sinks if self.is_main_rank else [], strict=config.strict, catalog=catalog)
+        self.assembler = Assembler(self.collector, catalog, self.advise)
+        # A pipeline's trainer may keep its loggers on the last stage. Every rank makes the same records.
+        written = [sink for sink in sinks if self.is_main_rank or getattr(sink, "on_any_rank", False)]
+        group = SinkGroup(written, strict=config.strict, catalog=catalog)
         self.recorder = Recorder(config, group, self.is_main_rank, catalog, rules, self._side_files.save_rows)
         self._logbook = Logbook(catalog.trainer_names)
         self._hook(layers)
@@ -235,12 +237,6 @@ class Run:
                 self.abandon_step()
             self._try(self.recorder.collect)
             return [*self._alerts, *self._finish(error or self.count.raised)]
-
-    def advise(self, message: str, topic: str | None = None) -> None:
-        """Warn, once for each topic."""
-        if (topic or message) not in self._advised:
-            self._advised.add(topic or message)
-            warnings.warn(f"internal-metrics: {message}.", stacklevel=4)
 
     def report(self, error: Exception, *, disable: bool = False) -> None:
         """Warn of a failure of our own, or raise it if it is the user's or the run is strict."""

@@ -84,9 +84,10 @@ def on_gpus(monkeypatch, *gpus, **fields):
     properties = [SimpleNamespace(name=name, multi_processor_count=count) for name, count in gpus]
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties[device.index])
     with (
-        Monitor(Nano(), preset="light", throughput=True, nonfinite=False, strict=True, **fields) as monitor,
+        Monitor(model := Nano(), preset="light", throughput=True, nonfinite=False, strict=True, **fields) as monitor,
         monitor.step(),
     ):
+        model(tokens(1, 10))
         for index in range(2):
             output = SimpleNamespace(device=torch.device("cuda", index % len(gpus)), shape=(1, 10, 32))
             monitor._run.collector.observe(BlockEvent(f"transformer.h.{index}", Batch(is_training=True), output, None))
