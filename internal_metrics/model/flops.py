@@ -1,5 +1,6 @@
 """The matrices of a model: which module applies each, and to how many vectors a call of that module does."""
 
+import functools
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -118,7 +119,7 @@ class ModelMatrices:
     def _each_expert(self, module: nn.Module, router: Router, choices: int) -> list[tuple[float, float]]:
         own = {member.shard for member in self._parameters.of(router.module)}
         if isinstance(module, nn.ModuleList | nn.ModuleDict):
-            return [_matrices(self._all_of(expert), "linear")[:2] for expert in module.children()]
+            return [self._sizes(expert) for expert in module.children()]
         shards = [shard for shard in self._all_of(module) if shard not in own]
         held = min(
             (shard.shape[0] for shard in shards if len(shard.shape) == 3),
@@ -126,6 +127,16 @@ class ModelMatrices:
         )
         matrices = _matrices(shards, "linear")
         return [(matrices.weights / held, matrices.trainable / held)] * held
+
+    def _sizes(self, expert: nn.Module) -> tuple[float, float]:
+        """Its weights, and those that train. There may be tens of thousands of experts, so this builds nothing."""
+        weights = trainable = 0
+        for part in expert.modules():
+            for name, shard in self.shards.get(part, {}).items():
+                if _is_matrix(name, shard) and not _looks_up(type(part).__name__):
+                    weights += (size := math.prod(shard.shape))
+                    trainable += size * shard.trainable
+        return weights, trainable
 
     def _all_of(self, layer: nn.Module) -> list[Shard]:
         members = self._parameters.of(layer)
@@ -247,6 +258,7 @@ def _is_matrix(name: str, shard: Shard) -> bool:
     return len(shard.shape) > 1 and not _NO_PRODUCT.search(name)
 
 
+@functools.lru_cache(maxsize=1024)
 def _looks_up(cls: str) -> bool:
     return bool(_NO_PRODUCT_CLASS.search(cls))
 
