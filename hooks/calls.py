@@ -89,7 +89,7 @@ class CallRecorder:
         self._without_gradients: dict[nn.Module, list[ModuleCall]] = defaultdict(list)
         self._frozen: Batch | None = Batch(is_training=True)  # of the latest pass without gradients, if that is logged
 
-    def _follow(self, modules: Collection[nn.Module], *_: Any) -> list[ModuleCall]:
+    def _follow(self, modules: Collection[nn.Module]) -> list[ModuleCall]:
         self._sites = {module: self._sites.get(module) or _CallSite(self, module) for module in modules}
         self._hooked, self.channel.overhear = self._sites.keys(), self._overhear
         self.set_hooks(True)

@@ -15,7 +15,9 @@ from ..hooks.batch import Batch
 from ..hooks.events import RouterEvent
 from ..hooks.module_call import ModuleCall
 from ..hooks.types import AttnShape, Unreadable
-from ..model.flops import Experts, Matrices, ModelMatrices, positions
+from ..model.experts import Experts, counts_dropped_tokens
+from ..model.flops import ModelMatrices
+from ..model.matrices import Matrices, positions
 from ..model.norms import as_statistic
 from .attention import heads_are_divided
 from .attention_pairs import PairCounter, Pairs
@@ -67,8 +69,9 @@ class FlopCount:
     def router(self, event: RouterEvent) -> None:
         """Note the tokens that each expert served."""
         context, (tokens, choices) = self._context, event.routing["logits"].shape
-        experts = self._model.experts(context.layers.routers[event.layer], choices, context.topology.expert.size)
-        served = event.load if event.dropped is None else event.load - event.dropped
+        router = context.layers.routers[event.layer]
+        experts = self._model.experts.of(router, choices, context.topology.expert.size)
+        served = event.load if event.dropped is None or counts_dropped_tokens(router) else event.load - event.dropped
         self._routed.append(_Routed(experts, served, context.token_share(event.batch, tokens), len(self._calls)))
 
     def gradients_final(self) -> None:

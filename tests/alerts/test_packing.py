@@ -10,6 +10,7 @@ from internal_metrics import Monitor
 from internal_metrics.hooks.attention import softmax
 
 from .. import flash_double
+from ..meta_gpu import Meter, sdpa_kernel
 from ..support import build
 from ..toys import Mixer, tokens
 
@@ -170,3 +171,18 @@ def test_flex_attention_as_on_a_gpu(monkeypatch):
     torch._dynamo.reset()
     (alert,), _ = leaks(model)
     assert alert["layer"] == "layers.1"
+
+
+@pytest.mark.filterwarnings("ignore:internal-metrics")  # meta tensors have no values
+def test_on_a_stand_in_gpu_nothing_waits_or_is_square():
+    length = 4096
+    with torch.device("meta"):
+        model = Model(*[sdpa(torch.ones(length, length, dtype=torch.bool))] * 2).bfloat16()
+        ids = torch.zeros(1, length, dtype=torch.long)
+    with Monitor(model, strict=True, attn_lse=False, attn_logits=False) as monitor, sdpa_kernel("cudnn"):
+        meter = Meter()
+        with meter, monitor.step():
+            model(ids, ids, ids, ids).sum().backward()
+    assert meter.operators["index_add_"]  # the check has run
+    assert (meter.waits, meter.wrong_devices) == ([], [])
+    assert meter.largest < length**2 // 8

@@ -7,14 +7,16 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from internal_metrics import Monitor
+from internal_metrics.hooks.attention import softmax
 
 from .. import flash_double
 from ..support import hook_count
-from ..toys import BareMoe, Block, Mixer, tokens
+from ..toys import BareMoe, Block, Mixer, OneLayer, tokens
 
 WIDTH = 16
 
@@ -207,6 +209,7 @@ def unet():
     return nn.Sequential(down, nn.Sequential(nn.ConvTranspose2d(8, 4, 2, 2), nn.Conv2d(4, 3, 1)))
 
 
+@pytest.mark.filterwarnings("ignore:internal-metrics. found no attention")
 @pytest.mark.parametrize("build", [Dit, unet])
 def test_models_without_tokens(build):
     model = build()
@@ -251,10 +254,9 @@ def test_a_teachers_padding_does_not_count():
     assert monitored(model, backward(model, tokens(), mask)) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("name", ["frozen middle", "detached trunk"])
-def test_compiled(name):
-    model = LANGUAGE_MODELS[name]()
-    model.layers = model.layers[:2]
+def test_compiled_with_a_detached_layer_and_a_frozen_one():
+    model = Stack(lambda s, x: s.lm_head(s.layers[1](s.layers[0](x).detach())), layers=2)
+    model.layers[1].mlp.requires_grad_(False)
     expected = counted(backward(model, tokens()))
     torch._dynamo.reset()
     run = torch.compile(model, backend="aot_eager", fullgraph=True)
@@ -339,3 +341,13 @@ def test_a_query_counts_only_the_keys_of_its_window(kernel, causal, layout):
     pairs = sum(size * min(size, window) for size in documents)
     expected = 6 * weights * sum(documents) + 3 * 12 * WIDTH * pairs
     assert monitored(model, backward(model, tokens(2, length), **given)) == pytest.approx(expected)
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize(("fused", "keys"), [(False, 32), (True, 32 + 16)])
+def test_flex_attention_counts_its_window_or_on_a_gpu_the_blocks_that_it_visits(fused, keys, monkeypatch):
+    monkeypatch.setattr(softmax, "prefers_tiles", lambda q: not fused)
+    torch._dynamo.reset()
+    mask = create_block_mask(lambda b, h, i, j: (i >= j) & (i - j < 32), None, None, 128, 128, "cpu", BLOCK_SIZE=16)
+    model, q = OneLayer(lambda *qkv: flex_attention(*qkv, block_mask=mask)), torch.randn(1, 2, 128, 16)
+    assert monitored(model, lambda: model(q, q, q, input_ids=tokens(1, 128))) == pytest.approx(4 * 32 * 128 * keys)
