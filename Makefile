@@ -5,7 +5,7 @@ OLDEST_PYTHON ?= 3.10
 BIN := .venv/bin
 PYTEST := -m pytest -n 2
 
-.PHONY: demo test lint bench bench-all bench-gpu test-gpu test-frameworks test-oldest test-newest test-install
+.PHONY: demo test lint bench bench-all bench-faults bench-gpu test-gpu test-frameworks test-oldest test-newest test-install
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -55,6 +55,9 @@ bench-all: bench .venv/dev-installed
 	$(BIN)/python benchmarks/reduction_bytes.py
 	$(BIN)/python benchmarks/run_file.py
 	$(BIN)/python benchmarks/profile_overhead.py
+
+bench-faults: .venv/dev-installed
+	$(BIN)/python -m benchmarks.faults
 
 bench-gpu: .venv/dev-installed
 	$(BIN)/python benchmarks/gpu.py

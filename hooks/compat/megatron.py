@@ -1,5 +1,6 @@
 """What Megatron-Core keeps in its models and optimizers without offering it."""
 
+import importlib
 import sys
 from typing import Any
 
@@ -71,3 +72,16 @@ def owned_ranges(optimizer: Any) -> dict[Any, tuple[slice, int]]:
         owned = optimizer._get_model_param_range_map(parameter)["param"]
         found[parameter] = slice(owned.start, owned.end), owners
     return found
+
+
+def loss_calculation() -> Any:
+    """The function through which every schedule calls the user's loss function: `(model, output, loss_func, ...)`."""
+    return importlib.import_module("megatron.core.pipeline_parallel.schedules").forward_step_calc_loss
+
+
+def training_globals() -> tuple[Any, Any, Any]:
+    """Megatron-LM's arguments, its `SummaryWriter` and its `wandb` module. Each may be None."""
+    state = sys.modules.get("megatron.training.global_vars")
+    if state is None:
+        return None, None, None
+    return state._GLOBAL_ARGS, state.get_tensorboard_writer(), state.get_wandb_writer()

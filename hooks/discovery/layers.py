@@ -16,7 +16,7 @@ from ..types import RouterOutput
 from .kinds import HEAD_COUNTS, is_embedding, output_features
 from .kinds import declared_heads as declared_heads
 from .kinds import is_time_first as is_time_first
-from .wrappers import Parts, children, class_names, join, named_modules, unadapted, wrapper_chain
+from .wrappers import Parts, children, class_names, is_megatrons, join, named_modules, unadapted, wrapper_chain
 
 Module = TypeVar("Module", bound=type[nn.Module])
 RouterReader = Callable[[Any, tuple[Any, ...], Any], RouterOutput]
@@ -24,7 +24,7 @@ _ROUTER_READERS: dict[type, RouterReader] = {}
 _ATTENTION_CLASSES: list[type] = []
 
 _ATTENTION_CLASS = re.compile(r"Attention|Attn|M[LH]A\b|GQA\b")
-_NOT_ATTENTION_CLASS = re.compile(r"(Residual|Output|Norm|Mask|Embedding|Bias|Gate|Indexer|Compressor)$")
+_NOT_ATTENTION_CLASS = re.compile(r"(Residual|Output|Norm|Mask|Embedding|Bias|Gate|Indexer|Compressor|^IdentityOp)$")
 _ATTENTION_ATTRIBUTE = re.compile(r"(self_?|cross_?)?(attn|attention|mha)$", re.IGNORECASE)
 _ATTENTION_CALL = re.compile(
     r"scaled_dot_product_attention|flex_attention$|varlen_attn|flash_attn_\w*func|ALL_ATTENTION_FUNCTIONS"
@@ -274,7 +274,7 @@ def _attentions(modules: dict[str, nn.Module]) -> tuple[dict[str, nn.Module], di
         by_hand = "softmax" in mentions and (named or any(hasattr(module, count) for count in HEAD_COUNTS))
         if calls or named or by_hand:
             nominated[name] = module
-        if calls or (by_hand and named):
+        if (calls or (by_hand and named)) and not _leaves_it_to_its_core(module):
             attending.add(name)
     # The root's code may well name a kernel, to build its masks say. It counts only if it is the one layer there is.
     if len(nominated) > 1 or not ("" in attending or _ATTENTION_CLASS.search(type(modules[""]).__name__)):
@@ -283,6 +283,11 @@ def _attentions(modules: dict[str, nn.Module]) -> tuple[dict[str, nn.Module], di
     found = {name or "model": module for name, module in nominated.items() if name not in wrappers}
     around = (name.rpartition(".")[0] for name, module in found.items() if not _has_matrix(module))
     return found, {name: modules[name] for name in around if name and name in nominated}
+
+
+def _leaves_it_to_its_core(module: nn.Module) -> bool:
+    """Megatron's attention calls a kernel itself only when it decodes."""
+    return is_megatrons(module) and hasattr(module, "core_attention")
 
 
 def _routers(modules: dict[str, nn.Module]) -> dict[str, Router]:

@@ -1,0 +1,112 @@
+"""What the adapters share for frameworks that have no callbacks, and no room for our state in their checkpoints."""
+
+import contextlib
+import functools
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from ..sinks.base import BuiltinSink
+from .base import CallbackBase, guarded
+
+STATE_FILE = "internal_metrics.json"
+_MISSING = object()
+
+
+def rank() -> int:
+    """This process's rank, or 0 if it is alone."""
+    return dist.get_rank() if dist.is_available() and dist.is_initialized() else 0
+
+
+def on_this_rank(sink: BuiltinSink) -> BuiltinSink:
+    """Let a sink write here even if this is not rank 0: pipelines log from their last stage."""
+    sink.on_any_rank = True  # type: ignore[attr-defined]
+    return sink
+
+
+class Attachment(CallbackBase):
+    """Wraps methods of a framework's objects, and keeps our state in a file inside each checkpoint's folder.
+
+    The checkpoint's own content is untouched, so it loads with or without us, however it was saved.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._undo = contextlib.ExitStack()
+        self._in_step = False
+
+    def close(self, *, error: bool = False) -> None:
+        """Finish writing, and leave the framework's objects as they were.
+
+        Args:
+            error: Whether the run ends with an exception.
+        """
+        self._in_step = False
+        with self._undo:
+            self._finish(error)
+
+    @guarded
+    def _finish(self, error: bool) -> None:
+        self._stop(error=error)
+
+    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Until `close()`, turn calls of one object's method into `around(original, *args, **kwargs)`."""
+        own, wrapper = vars(owner).get(name, _MISSING), functools.partial(around, getattr(owner, name))
+        is_open = True
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (wrapper if is_open else wrapper.args[0])(*args, **kwargs)
+
+        def restore() -> None:
+            nonlocal is_open
+            is_open = False  # someone may have wrapped ours since
+            if vars(owner).get(name) is call:
+                delattr(owner, name) if own is _MISSING else setattr(owner, name, own)
+
+        setattr(owner, name, call)
+        self._undo.callback(restore)
+
+    @guarded
+    def _end_step(self) -> None:
+        if self._in_step and self.monitor is not None:
+            self._in_step = False
+            self.monitor.end_step()
+            self._deliver()
+
+    @guarded
+    def _save_state(self, checkpoint: str | os.PathLike[str]) -> None:
+        """All ranks call this together."""
+        if self.monitor is None:
+            return
+        state = self.monitor.state_dict()
+        if "://" in str(checkpoint):
+            self._warn_once("checkpoints are not local, so a resumed run will lack the count of tokens", "remote")
+        elif rank() == 0:
+            Path(checkpoint).mkdir(parents=True, exist_ok=True)
+            unfinished = Path(checkpoint, f"{STATE_FILE}.partial")
+            unfinished.write_text(json.dumps(state), encoding="utf-8")
+            unfinished.replace(Path(checkpoint, STATE_FILE))
+        self._restart_clock()
+
+    def _load_state(self, checkpoint: str | os.PathLike[str]) -> dict[str, Any] | None:
+        """What rank 0 finds there. All ranks call this together."""
+        found = [self._read_state(Path(checkpoint, STATE_FILE)) if rank() == 0 else None]
+        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
+            dist.broadcast_object_list(found, 0)
+        return found[0]
+
+    def _read_state(self, path: Path) -> dict[str, Any] | None:
+        try:
+            state = json.loads(path.read_text(encoding="utf-8"))
+            if not isinstance(state, dict) or not isinstance(state.get("step"), int):
+                raise ValueError("it has no step")
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        except (OSError, ValueError) as error:
+            self._warn_once(f"{path} cannot be read ({error}), so the metrics resume without their state", "state")
+            return None
+        return state
