@@ -189,7 +189,7 @@ class _RoutingWatch(Watch):
             return
         if not self._rest() and self.router is not None:  # a bare gate: the owner has yet to choose
             self.awaits = self.router.first_expert
-            self.awaits.until(self._before_expert)
+            self.awaits.until(self._before_expert, self.stop)
 
     def _before_expert(self) -> bool:
         if self.site.channel.thread.watch is not self or torch.compiler.is_dynamo_compiling():
