@@ -25,6 +25,7 @@ _PARTS = {
 _NAMES = (*_PARTS, "blocks")
 _RANKS, _TICKS = 2**20, 1e6  # one float64 holds the microseconds, and below them the rank
 _MOST_UNREAD = 2 * RECENT_STEPS
+_WAIT_UNKNOWN = "the model evaluated or generated before each step, or `history` is off, so no wait was timed"
 
 
 def _is_cut(shard: Shard) -> bool:
@@ -76,7 +77,7 @@ class RankPace(Check, BaseMetric):
 
     def why_unchecked(self, kind: str) -> str | None:
         if kind == "data_stall":
-            return None if self._knows_wait else "the time between steps is not known: it needs two steps in a row"
+            return None if self._knows_wait else _WAIT_UNKNOWN
         if not self._applies:
             return "pipeline stages do different work, so their times cannot be compared"
         if not (self._times_forward or self._times_blocks):
@@ -135,7 +136,9 @@ class RankPace(Check, BaseMetric):
         self._update = None
 
     def compute(self, totals: Totals) -> Values:
-        self._knows_wait = any("wait_seconds" in step.history for step in totals.steps)
+        # No wait comes before a run's first step.
+        known = "wait_seconds" if len(totals.steps) > 1 else "seconds"
+        self._knows_wait = any(known in step.history for step in totals.steps)
         stats, lags = totals.layers.get("", {}), {}
         for place, code in enumerate(stats.get("slowest", ())):
             total, ranks = stats["usual"][2 * place : 2 * place + 2]

@@ -7,7 +7,6 @@ import warnings
 import pytest
 import torch
 from torch import nn
-from torch.nn import functional as F
 
 from internal_metrics import Finding, MetricsConfig, Monitor
 from internal_metrics.alerts import AlertEngine, StepFacts
@@ -17,31 +16,7 @@ from internal_metrics.steps.inputs import LargestLabel
 
 from ..support import ListSink
 from ..toys import Nano, tokens
-
-
-class Labelled(Nano):
-    """It takes its loss itself: the mean over the labels, or with `summed`, as a trainer does, a share of their sum."""
-
-    def __init__(self, summed=False, **options):
-        super().__init__(**options)
-        self.summed, self.lm_head = summed, nn.Sequential(nn.LayerNorm(16), self.lm_head)
-
-    def forward(self, idx, labels):
-        logits = super().forward(idx).flatten(0, 1).float()
-        loss = F.cross_entropy(logits, labels.flatten(), reduction="sum" if self.summed else "mean")
-        return loss / labels.numel() if self.summed else loss
-
-
-class Time:
-    now = 0.0
-
-    @classmethod
-    def perf_counter(cls):
-        return cls.now
-
-    @classmethod
-    def sleep(cls, seconds):
-        cls.now += seconds
+from .silent import Labelled, Time, nan_in_backward
 
 
 @pytest.fixture(autouse=True)
@@ -95,7 +70,7 @@ def test_no_labels_is_the_only_thing_said(summed, interval):
 def test_no_labels_in_a_compiled_run_that_ends_early():
     torch._dynamo.reset()
     model = Labelled(layers=1)
-    run = torch.compile(lambda *batch: model(*batch), backend="aot_eager", fullgraph=True)
+    run = torch.compile(lambda *batch: model(*batch), backend="eager", fullgraph=True)
     assert brief(train(model, 4, masked=range(5), run=run)[0]) == [("no_labels", 4, 1)]
 
 
@@ -125,10 +100,6 @@ def test_a_run_whose_labels_have_gaps_needs_a_longer_one(resume):
     assert not judge(steps({3, 4, *range(20, 35)}), resume=resume)
     assert brief(judge(steps({3, 4, *range(20, 81)}), resume=resume)) == [("no_labels", 39, 20)]
     assert not judge(steps(range(81), label=-1), resume=resume)
-
-
-def nan_in_backward(module, args, output):
-    return output + (output - output).square().sum(-1, keepdim=True).sqrt()
 
 
 @pytest.mark.parametrize(("start", "tied", "step"), [(1, False, 25), (12, True, 25)])

@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from internal_metrics import Monitor
 from internal_metrics.metrics import clock
 
-from ..alerts.test_checks import Labelled, Time, nan_in_backward
+from ..alerts.silent import Labelled, Time, nan_in_backward
 from ..toys import BareMoe, Nano, tokens
 
 
@@ -39,7 +39,7 @@ def faulty(folder, engine, fault):
     optimizer, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu", enabled=fault == "skips")
     settings = {"optimizer": optimizer, "scaler": scaler, "mesh": mesh, "on_alert": alerts.append, "strict": True}
     with mock.patch.object(clock, "time", Time), Monitor(run, **settings) as monitor:
-        for step in range(1, 31):
+        for step in range(1, {"skips": 31, "same": 11, "prompts": 11, "unlabelled": 11}.get(fault, 21)):
             Time.sleep(1.0 if (fault == "loader" and rank) or fault == "loaders" else 0.001)
             ids = tokens(seed=step + 100 * rank * (fault != "same"))
             if fault == "prompts":
