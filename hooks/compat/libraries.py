@@ -1,6 +1,7 @@
 """What trains a model: torch's optimizers and compiler, accelerate, transformers, Lightning and DeepSpeed."""
 
 import inspect
+import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
@@ -77,3 +78,56 @@ def zero_gradient_fragment(parameter: Any) -> Tensor | None:
 def zero_group(parameter: Any) -> Any:
     """The process group over which ZeRO 1 or 2 has partitioned a parameter's gradient, or None."""
     return parameter._dp_group if hasattr(parameter, "_hp_mapping") else None
+
+
+def zero_master_fragment(parameter: Any) -> tuple[Tensor, int]:
+    """Under ZeRO 1 or 2, this rank's flat span of a parameter's master copy, which may be empty, and its start."""
+    mapping = parameter._hp_mapping
+    if mapping is None:
+        return parameter.detach().new_empty(0).float(), 0
+    return mapping.hp_fragment.detach(), mapping.lp_fragment_address.start
+
+
+def zero3_master(parameter: Any) -> Tensor | None:
+    """This rank's flat, padded part of a parameter's master copy. None if there is none, or it is swapped to disk."""
+    optimizer = getattr(parameter, "_z3_optimizer", None)
+    if optimizer is None or (position := optimizer.grad_position.get(optimizer.get_param_id(parameter))) is None:
+        return None
+    group, start, size = position
+    if optimizer._swappable_optimizer_subgroup(group):
+        return None
+    return optimizer.fp32_partitioned_groups_flat[group].detach().narrow(0, start, size)
+
+
+def deepspeed_stage_0_places(optimizer: Any) -> dict[int, tuple[int, int, slice]]:
+    """By a 16-bit parameter's id: its group, its number in that, and its span of the group laid end to end."""
+    places, has_masters = {}, hasattr(optimizer, "fp32_groups") or hasattr(optimizer, "fp32_groups_flat")
+    for group, parameters in enumerate(getattr(optimizer, "fp16_groups", ()) if has_masters else ()):
+        start = 0
+        for number, parameter in enumerate(parameters):
+            places[id(parameter)] = group, number, slice(start, start + parameter.numel())
+            start += parameter.numel()
+    return places
+
+
+def deepspeed_stage_0_master(optimizer: Any, group: int, number: int, span: slice) -> Tensor:
+    """The master copy at one of `deepspeed_stage_0_places`. The fused optimizer keeps each group's in one tensor."""
+    if hasattr(optimizer, "fp32_groups_flat"):
+        return optimizer.fp32_groups_flat[group].detach()[span]
+    return optimizer.fp32_groups[group][number].detach()
+
+
+def has_communication_hook(ddp: nn.Module) -> bool:
+    """Whether a `DistributedDataParallel` leaves the averaging of gradients to a hook, which may skip it."""
+    return bool(getattr(ddp, "_comm_hooks", None))
+
+
+def dequantized(parameter: Any) -> Tensor | None:
+    """The weights that a whole 4-bit parameter of bitsandbytes stands for. None for any other."""
+    state, functional = getattr(parameter, "quant_state", None), sys.modules.get("bitsandbytes.functional")
+    if functional is None or not isinstance(state, functional.QuantState):
+        return None
+    is_whole = 2 * parameter.numel() * parameter.element_size() >= state.shape.numel()
+    if not is_whole or getattr(state, "packing_format_for_cpu", False):
+        return None
+    return functional.dequantize_4bit(parameter.data, state).reshape(state.shape)

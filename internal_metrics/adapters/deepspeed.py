@@ -35,6 +35,7 @@ class DeepSpeed(Adapter):
         if self._engine is None:  # a stage 0 optimizer knows its engine
             self._engine = getattr(getattr(self._optimizer, "overflow_checker", None), "deepspeed", None)
         self._observed_scale: Tensor | None = None
+        self._stage_0_places: dict[int, tuple[int, int, slice]] | None = None
 
     def compute_device(self) -> torch.device | None:
         """Under ZeRO-3 a parameter is an empty tensor on that device, wherever its shard lies."""
@@ -45,10 +46,28 @@ class DeepSpeed(Adapter):
         """ZeRO-3 cuts a parameter into equal flat parts, and pads the last ones."""
         if not hasattr(parameter, "ds_id"):
             return None
-        part, group = parameter.ds_tensor.detach(), parameter.ds_process_group
-        start, copies = dist.get_rank(group) * part.numel(), topology.stage_ranks / dist.get_world_size(group)
-        values = part[: max(0, parameter.ds_numel - start)]
-        return _Zero3Shard(values, tuple(parameter.ds_shape), parameter.requires_grad, copies, start, parameter)
+        size, group = parameter.ds_tensor.numel(), parameter.ds_process_group
+        start, copies = dist.get_rank(group) * size, topology.stage_ranks / dist.get_world_size(group)
+        return _Zero3Shard(parameter, tuple(parameter.ds_shape), parameter.requires_grad, copies, start, parameter)
+
+    def master_of(self, shard: Shard) -> Shard | None:
+        """Every stage updates a flat float32 copy. From stage 1 on, a rank has only its own span of it."""
+        parameter = shard.parameter
+        if self._optimizer is None or not shard.trainable:
+            return None
+        if (group := libraries.zero_group(parameter)) is not None:
+            values, start = libraries.zero_master_fragment(parameter)
+            return Shard(values, shard.shape, True, shard.copies / dist.get_world_size(group), start, parameter)
+        if hasattr(parameter, "ds_id"):
+            part = libraries.zero3_master(parameter)
+            master = None if part is None else part[: shard.values.numel()]
+            return None if master is None else Shard(master, shard.shape, True, shard.copies, shard.corner, parameter)
+        if self._stage_0_places is None:
+            self._stage_0_places = libraries.deepspeed_stage_0_places(self._optimizer)
+        if (place := self._stage_0_places.get(id(parameter))) is None:
+            return None
+        master = libraries.deepspeed_stage_0_master(self._optimizer, *place).view(shard.shape)
+        return Shard(master, shard.shape, True, shard.copies, shard.corner, parameter)
 
     def optimizers(self) -> Iterable[Any]:
         return with_wrapped(self._optimizer)
@@ -129,12 +148,9 @@ class DeepSpeed(Adapter):
 
 
 class _Zero3Shard(Shard):
-    def is_current(self, parameter: Any) -> bool:
-        return (
-            parameter is self.parameter
-            and parameter.requires_grad == self.trainable
-            and (not self.values.numel() or self.has_values(parameter.ds_tensor))
-        )
+    @property
+    def values(self) -> Tensor:
+        return self.source.ds_tensor.detach()[: max(0, self.source.ds_numel - self.corner)]
 
     def gradient(self) -> Gradient | None:
         grad, size = libraries.zero3_gradient(self.parameter), self.values.numel()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..distributed.shards import Shard
 from ..distributed.statistics import upload
-from ..hooks.discovery.wrappers import unadapted
+from ..hooks.discovery.wrappers import unadapted, unwrap
 from ..hooks.types import Unreadable
 from ..model.norms import WeightedSums, as_statistic, sums_of_squares
 from .base import BaseMetric, Context, Slot, Totals, Values, ratio
@@ -35,6 +35,10 @@ def _sample(shard: Shard) -> Tensor:
     places = torch.stack(torch.unravel_index(whole, shard.shape), 1) - torch.tensor(corner, device="cpu")
     places = places[((places >= 0) & (places < torch.tensor(values.shape, device="cpu"))).all(1)]
     return values[upload(places, values.device, torch.int64).unbind(1)]
+
+
+def _widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 class Updates(BaseMetric):
@@ -63,10 +67,10 @@ class Updates(BaseMetric):
         return "no adapter is active" if tag.startswith("lora") else "its parameters are frozen or all zero"
 
     def begin_step(self) -> None:
-        parameters = self.context.parameters
+        parameters, master_of = self.context.parameters, self.context.training.master_of
         watched = {member.shard for module in parameters.groups.values() for member in parameters.of(module)}
         self._before = {
-            (member.module, member.name): _sample(member.shard).clone()
+            (member.module, member.name): _sample(master_of(member.shard)).clone()
             for member in parameters.everything()
             if member.shard.trainable and member.shard in watched
         }
@@ -77,12 +81,12 @@ class Updates(BaseMetric):
     def end_step(self) -> None:
         parameters, device = self.context.parameters, self.context.stats.device
         parameters.refresh()
-        shards = [parameters.shards[module][name] for module, name in self._before]
+        shards = [self.context.training.master_of(parameters.shards[module][name]) for module, name in self._before]
         before = list(self._before.values())
-        changes = [_sample(shard).float() - old.float() for shard, old in zip(shards, before, strict=True)]
+        changes = [_widened(_sample(shard)) - _widened(old) for shard, old in zip(shards, before, strict=True)]
         term = {
-            shard: (position, ratio(size, math.ceil(size / _stride(shard.shape))) / shard.copies)
-            for position, shard in enumerate(shards)
+            parameters.shards[module][name]: (position, size / math.ceil(size / _stride(shard.shape)) / shard.copies)
+            for position, ((module, name), shard) in enumerate(zip(self._before, shards, strict=True))
             if (size := math.prod(shard.shape))
         }
         groups = {
@@ -117,12 +121,12 @@ class Updates(BaseMetric):
         active = [name for name in part.active_adapters if name in part.lora_A]
         if not active:
             return None
-        base = shards[unadapted(part)].get("weight")
-        a, b = ([shards[factor[name]]["weight"] for name in active] for factor in (part.lora_A, part.lora_B))
+        base = shards.get(unwrap(unadapted(part)), {}).get("weight")
+        a, b = ([shards[unwrap(factor[name])]["weight"] for name in active] for factor in (part.lora_A, part.lora_B))
         if base is None or base.packed or hasattr(part, "parameter_name"):
             raise Unreadable("the weight that it adapts is packed, or is no plain matrix")
         if not all(shard.whole for shard in (base, *a, *b)):
-            raise Unreadable("its LoRA factors are sharded, and their product would need them gathered")
+            raise Unreadable("its LoRA factors are sharded, so their whole product is not at hand; see change_ratio")
         down = torch.cat(
             [shard.values.flatten(1).float() * part.scaling[name] for name, shard in zip(active, a, strict=True)]
         )

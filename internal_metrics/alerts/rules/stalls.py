@@ -1,0 +1,136 @@
+"""Parameters that get a gradient, and do not move."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ...steps.parameters import Learning, Trained
+from ..finding import Diagnosis, DiagnosisNote, Finding
+from ..parameters import STEPS, has_signal, kind_of, listed
+from ..rule import check
+from ..sample import BuiltinSample
+
+_STEPS_AT_RATE_0 = 20
+_NORM = re.compile(r"norm|(^|[._])ln", re.IGNORECASE)
+_ADVICE = {
+    "rate": "Check the scheduler's total steps, and that it steps once for each optimizer step.",
+    "group": "If they are meant to be frozen, requires_grad_(False) also saves their backward pass. Otherwise check "
+    "that group's lr.",
+    "step": "Call optimizer.step() in every step. With gradient accumulation, one monitor.step() spans all "
+    "micro-batches.",
+    "rounding": "Keep the trainable parameters in float32 and use autocast, or use an optimizer with master weights, "
+    "Kahan summation or stochastic rounding.",
+    "small": "Check the learning rate, the limit for clipping and the optimizer's epsilon, and that nothing clears the "
+    "gradients before step() or restores the weights after it.",
+    "unknown": "If the run should train, check step() and the learning rate. Pass optimizer= to learn which it is.",
+}
+
+
+class _Still(NamedTuple):
+    one: Trained
+    since: int
+    steps: int
+    at_full_rate: bool
+    """Whether it stopped before the schedule had lowered the rate much."""
+
+
+@check(evidence="change_ratio")
+def not_optimized(sample: BuiltinSample) -> Iterator[Finding]:
+    """Build the optimizer after adding, replacing or unfreezing parameters, or call add_param_group(). If they are
+    meant to be frozen, call requires_grad_(False).
+
+    What moves all the same has an optimizer that we were not given.
+    """
+    if (learning := sample.fact(Learning)) is None:
+        return
+    if still := _still(sample, learning, [one for one in learning.parameters if one.is_optimized is False]):
+        first = still[0]
+        text = f"{listed(found.one.named for found in still)} got gradients in {first.steps} steps, but no optimizer "
+        text += "that the monitor was given has them, and they have not moved"
+        advice = not_optimized.advice
+        yield Diagnosis(first.one.named.place, first.steps, STEPS, text, since=first.since, cause="", advice=advice)
+
+
+@check(evidence="change_ratio", explains=("stale_gradients",))
+def stalled_weights(sample: BuiltinSample) -> Iterator[Finding]:
+    """Check the learning rate, step() and the weights' dtype.
+
+    A batch uses only some rows of an embedding and some experts, so their samples may rightly stand still.
+    """
+    if (learning := sample.fact(Learning)) is None:
+        return
+    judged = [one for one in learning.parameters if one.is_optimized is not False and one.moved is not None]
+    dense = [one for one in judged if not one.named.is_table and not one.named.is_routed]
+    if not (still := _still(sample, learning, dense)):
+        return
+    if not any(one.moved for one in judged):
+        yield from _nothing_moves(sample, learning, still)
+        return
+    if at_rate_0 := [found for found in still if found.one.rate == 0]:
+        text = "the learning rate of their parameter group is 0"
+        yield _finding(at_rate_0, text, "group", kind=DiagnosisNote)
+    kinds = Counter(kind_of(one.named) for one in dense)
+    rounded = [found for found in still if found.one.rounds_to and found.one.rate != 0 and found.at_full_rate]
+    stuck = Counter(kind_of(found.one.named) for found in rounded)
+    rounded = [found for found in rounded if 2 * stuck[kind_of(found.one.named)] >= kinds[kind_of(found.one.named)]]
+    if rounded and learning.rate_trend <= 0:  # a warm-up may yet make the updates large enough
+        yield _finding(rounded, _rounding(rounded), "rounding")
+
+
+def _nothing_moves(sample: BuiltinSample, learning: Learning, still: list[_Still]) -> Iterator[Finding]:
+    since = min(found.since for found in still)
+    if not learning.has_optimizer:
+        yield _finding(still, "no optimizer seems to update them", "unknown", kind=DiagnosisNote, everywhere=True)
+    elif learning.last_update < since:
+        since = learning.last_update + 1 if learning.last_update else since
+        yield _finding(still, "the optimizer's step() has not run with a gradient", "step", since, everywhere=True)
+    elif learning.last_rate < since or all(found.one.rate == 0 for found in still):
+        since = learning.last_rate + 1 if 0 < learning.last_rate < since else since
+        if sample.step - since + 1 >= _STEPS_AT_RATE_0:  # a schedule may end a few steps before the run does
+            yield _finding(still, "the learning rate is 0", "rate", since, everywhere=True)
+    elif learning.rate_trend == 0 or (learning.rate_trend < 0 and still[0].at_full_rate):
+        if still[0].one.rounds_to:
+            yield _finding(still, _rounding(still), "rounding", everywhere=True)
+        else:
+            yield _finding(still, f"the updates{_at_rate(still)} are 0, or lost to rounding", "small", everywhere=True)
+
+
+def _rounding(still: list[_Still]) -> str:
+    text = f"rounding to {still[0].one.rounds_to} undoes every update{_at_rate(still)}"
+    are_gains = all(found.one.named.is_vector and _NORM.search(found.one.named.name) for found in still)
+    return f"these are norm gains, too large for such small steps, and {text}" if are_gains else text
+
+
+def _at_rate(still: list[_Still]) -> str:
+    rate = still[0].one.rate
+    return "" if rate is None else f" at a learning rate of {rate:.3g}"
+
+
+def _finding(
+    still: list[_Still],
+    why: str,
+    cause: str,
+    since: int | None = None,
+    *,
+    kind: type[Diagnosis] = Diagnosis,
+    everywhere: bool = False,
+) -> Finding:
+    first, names = min(still, key=lambda found: found.since), listed(found.one.named for found in still)
+    what = f"no weight ({names}) has moved" if everywhere else f"{names} have not moved"
+    text, layer = f"{what} in {first.steps} steps with a gradient: {why}", None if everywhere else first.one.named.place
+    return kind(layer, first.steps, STEPS, text, since=since or first.since, cause=cause, advice=_ADVICE[cause])
+
+
+def _still(sample: BuiltinSample, learning: Learning, judged: list[Trained]) -> list[_Still]:
+    """Those that have had gradients for long enough without moving."""
+    memory, first = sample.memory, sample.facts.steps[0].number
+    memory["highest_rate"] = max(memory.get("highest_rate", 0.0), learning.rate)
+    steps = [step.number for step in sample.facts.steps if has_signal(step)]
+    still, before = [], memory.get("still", {})
+    for one in judged:
+        if one.moved is False and (one.last_gradient >= first or one.named.name in before):
+            since, count, full = before.get(one.named.name, (first, 0, 2 * learning.rate >= memory["highest_rate"]))
+            still.append(_Still(one, since, count + sum(step <= one.last_gradient for step in steps), full))
+    memory["still"] = {found.one.named.name: list(found[1:]) for found in still}
+    return [found for found in still if found.steps >= STEPS]

@@ -1,0 +1,168 @@
+"""`updates`: how many of a step's updates rounding undoes, and how far Adam's second moment lags behind."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..distributed.shards import Shard
+from ..distributed.statistics import upload
+from ..model.adam import AdamStates
+from ..model.gather import Piece
+from ..model.optimized import Optimized
+from ..model.sample import Rows, WeightSample, piece_of
+from .base import BaseMetric, Context, Slot, Totals, Values
+
+WIDTH = 4096
+"""The most elements of one group of parameters."""
+
+
+class _OverGroups(BaseMetric):
+    """Two sums for each group of trainable parameters, from a sample of its own."""
+
+    family = ""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._sample = WeightSample.of(context.parameters, context.layers, context.training)
+        self._rows = Rows(self._sample.groups, WIDTH)
+        self._stage = str(context.topology.pipeline.rank)
+        layers = [group.layers for group in self._sample.groups]
+        self._stages: dict[str, list[tuple[str, ...]]] = dict(context.topology.from_all_stages([(self._stage, layers)]))
+
+    def slots(self) -> Iterator[Slot]:
+        yield Slot("", self._stage, size=2 * len(self._sample.groups))
+
+    def tags(self) -> Iterator[tuple[str, str]]:
+        yield from ((f"{self.family}/{layer}", layer) for layer in self.context.parameters.groups)
+
+    def _send(self, numerators: Tensor, denominators: Tensor) -> None:
+        pairs = zip(self._rows.weights, self._sample.masters(), strict=True)
+        weights = upload([weight / members[0].copies for weight, members in pairs], numerators.device)
+        self.add("", self._stage, torch.stack([numerators, denominators]) * weights)
+
+    def _by_layer(self, totals: Totals) -> dict[str, list[tuple[float, float]]]:
+        found = defaultdict(list)
+        for stage, groups in self._stages.items():
+            sums = totals.layers.get("", {}).get(stage, [])
+            for layers, numerator, denominator in zip(groups, sums, sums[len(groups) :], strict=False):
+                for layer in layers if denominator else ():
+                    found[layer].append((numerator, denominator))
+        return found
+
+
+class LostUpdates(_OverGroups, BaseMetric):
+    """Of the weights with a gradient other than 0 and a rate above 0, the share that the step leaves as they were."""
+
+    flags = ("updates",)
+    family = "lost_updates"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._optimized = Optimized(context.parameters, context.training, self._sample)
+        self._weights, self._gradients = self._rows.gather(), self._rows.gather()
+        self.release()
+
+    def why_absent(self, tag: str, layer: str) -> str:
+        return "no optimizer updated it in this step, with a gradient and a rate other than 0"
+
+    def begin_step(self) -> None:
+        self._before, self._rates = self._read_weights(), self._optimized.describe()[1]
+
+    def gradients_final(self) -> None:
+        read, pieces = self.context.training.gradient_reader(), []
+        for members, masters in zip(self._sample.shards, self._sample.masters(), strict=True):
+            for shard, master in zip(members, masters, strict=True):
+                is_dense = shard.trainable and not getattr(getattr(shard.parameter, "grad", None), "is_sparse", False)
+                gradient = read(shard) if is_dense and not shard.packed else None
+                pieces.append(gradient and _aligned(gradient.values, master))
+        self._gradient = self._gradients(pieces, self.context.stats.device).view(self._rows.shape)
+
+    def end_step(self) -> None:
+        if self._before is None or self._gradient is None or not self.context.training.optimizer_stepped:
+            return
+        after, (optimized, *_) = self._read_weights(), self._optimized.describe()
+        moved = after != self._before
+        rate = self.context.training.learning_rate  # a loop may have set it inside the step
+        in_use = [
+            known >= 0 and (own != 0 or not any(self._rates)) and (isinstance(rate, Tensor) or rate != 0)
+            for known, own in zip(optimized, self._rates, strict=True)
+        ]
+        is_due = upload(in_use, after.device, torch.bool) | moved.any(1)
+        due = (self._gradient != 0) & is_due[:, None] & self._gradient.isfinite().all()  # else a scaler skips the step
+        self._send((due & ~moved).sum(1), due.sum(1))
+
+    def release(self) -> None:
+        self._before: Tensor | None = None
+        self._gradient: Tensor | None = None
+
+    def compute(self, totals: Totals) -> Values:
+        for layer, sums in self._by_layer(totals).items():
+            yield f"lost_updates/{layer}", sum(lost for lost, _ in sums) / sum(due for _, due in sums)
+
+    def _read_weights(self) -> Tensor:
+        device, masters = self.context.stats.device, self._sample.masters()
+        pieces = [
+            piece_of(shard, device) if is_readable and shard.trainable else None
+            for members, is_readable in zip(masters, self._sample.is_readable, strict=True)
+            for shard in members
+        ]
+        return self._weights(pieces, device).view(self._rows.shape)
+
+
+class AdamStaleness(_OverGroups, BaseMetric):
+    """√mean(g²/max(v, ε²)) of each parameter, with v after this step and corrected for its bias.
+
+    g is what Adam itself got, after clipping: it follows from how the first moment moved.
+    """
+
+    flags = ("updates",)
+    family = "adam_staleness"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._gathers = [self._rows.gather() for _ in range(2)]
+        self._before: Tensor | None = None
+
+    def why_absent(self, tag: str, layer: str) -> str:
+        return "no Adam with plain exp_avg and exp_avg_sq, among the monitor's optimizers, updated it in this step"
+
+    def begin_step(self) -> None:
+        states = AdamStates(self.context.training.optimizers)
+        found = [states.of(shard) for members in self._sample.masters() for shard in members]
+        self._before = self._gathers[0]([state and state.first for state in found], self.context.stats.device)
+
+    def end_step(self) -> None:
+        if self._before is None or not self.context.training.optimizer_stepped:
+            return
+        states, device = AdamStates(self.context.training.optimizers), self.context.stats.device
+        found = [states.of(shard) for members in self._sample.masters() for shard in members]
+        if not any(found):
+            return
+        first = self._gathers[0]([state and state.first for state in found], device)
+        second = self._gathers[1]([state and state.second for state in found], device)
+        member = self._rows.members(device)  # the settings of each element's parameter; the last stand for none
+        beta1, correction, floor = states.settings([*found, None], device).index_select(1, member)
+        gradient = (first - beta1 * self._before) / (1 - beta1)
+        ratios = gradient.square() / torch.maximum(second / correction, floor)
+        # A parameter whose first moment stood still was skipped, as an idle expert or an overflowing step is.
+        moved = first.new_zeros(len(found) + 1).index_add_(0, member, (first != self._before).double())
+        counted = (moved.index_select(0, member) > 0) & self._gathers[1].is_held(device)
+        self._send(*(part.view(self._rows.shape).sum(1) for part in (ratios.where(counted, 0.0), counted.double())))
+
+    def release(self) -> None:
+        self._before = None
+
+    def compute(self, totals: Totals) -> Values:
+        for layer, sums in self._by_layer(totals).items():
+            means = [total / count for total, count in sums]
+            yield f"adam_staleness/{layer}", math.nan if any(map(math.isnan, means)) else math.sqrt(max(means))
+
+
+def _aligned(gradient: Tensor, master: Shard) -> Piece:
+    """A gradient as `Gather` takes it, if it has the same elements as the weights that the optimizer updates."""
+    if type(gradient) is not Tensor or gradient.numel() != master.values.numel():
+        return None
+    return (gradient.real if gradient.is_complex() else gradient).reshape(master.values.shape), master.corner
