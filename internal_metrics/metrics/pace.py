@@ -70,7 +70,11 @@ class RankPace(Check, BaseMetric):
         self._recent: deque[dict[str, float]] = deque(maxlen=RECENT_STEPS)
         self._update: tuple[Mark, Mark] | None = None
         self._was_compared = self._knows_wait = False
-        self.release()
+        self._timed = _Timed()
+        self._step_began: Mark | None = None
+        self._forward_began: Mark | None = None
+        self._backward_ended: Mark | None = None
+        self._attended: tuple[str, Mark] | None = None
 
     def kinds(self) -> list[str]:
         return ["data_stall", *(["straggler"] if self.context.topology.world > 1 else [])]
@@ -125,10 +129,7 @@ class RankPace(Check, BaseMetric):
 
     def release(self) -> None:
         self._timed = _Timed()
-        self._step_began: Mark | None = None
-        self._forward_began: Mark | None = None
-        self._backward_ended: Mark | None = None
-        self._attended: tuple[str, Mark] | None = None
+        self._step_began = self._forward_began = self._backward_ended = self._attended = None
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._unread.clear()
@@ -161,14 +162,15 @@ class RankPace(Check, BaseMetric):
 
     def _summarize(self) -> None:
         """Send the lower quartile and the median of each part, over the steps that the device has finished."""
-        blocks = []
+        blocks: list[float] = []
         while self._unread and (seconds := self._unread[0].seconds()) is not None:
             self._unread.popleft()
             self._recent.append(seconds)
             blocks = [seconds["blocks"]] if seconds["blocks"] else blocks
         steps = self._recent if len(self._recent) >= RECENT_STEPS - 2 else ()
         times = [sorted(sum(step[part] for part in parts) for step in steps) for parts in _PARTS.values()]
-        slowest, usual = [], []
+        slowest: list[float] = []
+        usual: list[float] = []
         for values in (*times, blocks):
             code = round(values[len(values) // 4] * _TICKS) * _RANKS + self.context.topology.rank if values else None
             slowest.append(-math.inf if code is None else code)
