@@ -42,7 +42,7 @@ class MlflowSink(ScalarSink):
                 self._rows.popleft()
 
     def _log_rows(self, rows: list[tuple[int, dict[str, float]]]) -> None:
-        from mlflow.entities import Metric
+        from mlflow.entities import Metric  # type: ignore[import-not-found,unused-ignore]
 
         now = int(time.time() * 1000)
         metrics = [Metric(self._name(tag), value, now, step) for step, row in rows for tag, value in row.items()]
@@ -64,7 +64,7 @@ class MlflowSink(ScalarSink):
 
 @register_tracker("MLflowCallback")
 def _from_transformers(callback: Any) -> MlflowSink:
-    import mlflow
+    import mlflow  # type: ignore[import-not-found,unused-ignore]
 
     if (run := mlflow.active_run()) is None:  # each thread has its own, so the sink cannot ask later
         raise UnservedTracker("it has not started its run. List InternalMetricsCallback after it")
