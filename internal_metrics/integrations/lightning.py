@@ -1,6 +1,8 @@
 """The callback for Lightning."""
 
+import importlib.util
 import itertools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,8 +14,11 @@ from ..hooks.discovery.wrappers import class_names
 from .base import CallbackBase, guarded
 from .meeting import all_ranks_meet
 
-require("lightning.pytorch", "lightning", "The Lightning callback")
-from lightning.pytorch import Callback  # noqa: E402
+if "pytorch_lightning" in sys.modules and importlib.util.find_spec("lightning") is None:  # only the older name
+    from pytorch_lightning import Callback
+else:
+    require("lightning.pytorch", "lightning", "The Lightning callback")
+    from lightning.pytorch import Callback  # type: ignore[no-redef,assignment,unused-ignore]
 
 _RUNS = itertools.count()
 
