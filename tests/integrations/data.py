@@ -5,7 +5,9 @@ import pickle
 import time
 from types import SimpleNamespace
 
+import pytest
 import torch
+import transformers
 from transformers import Trainer, TrainingArguments
 
 from internal_metrics import Finding, Metric, load_history, load_run
@@ -79,6 +81,11 @@ def history_of(folder, name):
 def logged(run, name):
     """step -> what a Trainer logged."""
     return {entry["step"]: entry[name] for entry in run.state.log_history if name in entry}
+
+
+def logged_losses(losses):
+    """Equal to losses that a Trainer logged. transformers 4 rounds them to four decimals."""
+    return pytest.approx(dict(losses), rel=1e-6, abs=5.1e-5 if transformers.__version__.startswith("4.") else 0)
 
 
 def fake_clock(monkeypatch):

@@ -40,8 +40,8 @@ def test_tensorboard_wandb_and_the_run_file_hold_every_point(tmp_path, monkeypat
     points = tensorboard_points(folder)
     assert dict(points[TAG]) == pytest.approx(dict(ours))
     assert [step for step, _ in points["train/loss"]] == [1, 2, 3, 4, 5]
-    assert points["step/loss"] == points["train/loss"]
-    assert wandb_points(tmp_path, "step/loss") == wandb_points(tmp_path, "train/loss")
+    assert dict(points["step/loss"]) == data.logged_losses(points["train/loss"])
+    assert dict(wandb_points(tmp_path, "step/loss")) == data.logged_losses(wandb_points(tmp_path, "train/loss"))
     assert "epoch" in load_history(tmp_path)
     assert "step/epoch" not in points
 
@@ -68,7 +68,7 @@ def test_the_trainers_own_numbers_are_unchanged_and_agree(tmp_path, options, cap
     assert min(norms.values()) > 0.05
     assert dict(series(tmp_path, "grad_norm/total")) == pytest.approx(norms, rel=1e-5)
     assert series(tmp_path, "tokens/total") == [(step, sum(counts[: 3 * step])) for step in norms]
-    assert history_of(tmp_path, "loss") == pytest.approx(logged(run, "loss"), rel=1e-6)
+    assert history_of(tmp_path, "loss") == data.logged_losses(logged(run, "loss"))
     assert history_of(tmp_path, "lr") == pytest.approx(logged(run, "learning_rate"), rel=1e-6)
     assert history_of(tmp_path, "grad_norm") == pytest.approx(logged(run, "grad_norm"), rel=1e-5)
     state = (tmp_path / "checkpoint-7" / "trainer_state.json").read_text()
@@ -115,10 +115,10 @@ def test_the_history_across_an_early_stop_and_a_resume_between_samples(tmp_path)
     options |= {"logging_steps": 3, "report_to": ["tensorboard"]}  # what the Trainer logs is now a mean of three steps
     stop = At(7, lambda control, _: setattr(control, "should_training_stop", True))
     trainer(folder, InternalMetricsCallback(interval=4, strict=True), stop, model=new_model("llama"), **options).train()
-    assert history_of(folder, "loss") == pytest.approx({step: losses[step] for step in range(1, 8)})
+    assert history_of(folder, "loss") == data.logged_losses({step: losses[step] for step in range(1, 8)})
     resumed = trainer(folder, InternalMetricsCallback(interval=4, strict=True), model=new_model("llama"), **options)
     resumed.train(resume_from_checkpoint=str(folder / "checkpoint-5"))
-    assert history_of(folder, "loss") == pytest.approx(losses)
+    assert history_of(folder, "loss") == data.logged_losses(losses)
     assert tensorboard_steps(folder, "step/loss") == list(losses)
     assert not {"learning_rate", "train_loss", "train_runtime"} & set(load_history(folder))
 
@@ -153,7 +153,7 @@ def test_an_exception_leaves_the_history_and_the_last_window(tmp_path):
     run = trainer(tmp_path, InternalMetricsCallback(), fail)
     with pytest.raises(ZeroDivisionError):
         run.train()
-    assert history_of(tmp_path, "loss") == pytest.approx(logged(run, "loss"))
+    assert history_of(tmp_path, "loss") == data.logged_losses(logged(run, "loss"))
     assert '"reason":"error"' in next(tmp_path.rglob("*.jsonl")).read_text()
 
 
