@@ -1,0 +1,5 @@
+"""The faults. Importing a module registers its cases."""
+
+from . import batches, instability, parameters, ranks, speed
+
+__all__ = ["batches", "instability", "parameters", "ranks", "speed"]
