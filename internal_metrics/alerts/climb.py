@@ -5,7 +5,9 @@ from typing import Any, NamedTuple
 
 _RUNG = 2**0.25
 _FEWEST_RUNGS, _MOST_RUNGS = 6, 48
-_HEALTHY_POWER = 6  # in a linear warm-up weights can grow like the step's square, and a gated MLP cubes that
+# Weights can grow like the step number, or in a linear warm-up like its square, and a gated MLP cubes that.
+_POWER, _POWER_IN_WARM_UP = 4, 6
+_MOMENTUM_STEPS = 10
 
 
 class Rise(NamedTuple):
@@ -39,14 +41,15 @@ class Climb:
         rungs.append([step, level, peak])
         del rungs[:-_MOST_RUNGS]
 
-    def runaway(self, factor: float) -> Rise | None:
+    def runaway(self, factor: float, warm_up_end: int) -> Rise | None:
         """The climb, if it is by `factor` or more, gradual, too fast, and far above all that came before it."""
         if len(self._rungs) <= _FEWEST_RUNGS:
             return None
         (now, _, _), value = self._rungs[-1], self._memory["value"]
         for place in reversed(range(len(self._rungs) - _FEWEST_RUNGS)):
             step, level, peak = self._rungs[place]
-            if value >= factor * max(level, peak / 2) and value / level >= (now / step) ** _HEALTHY_POWER:
+            power = _POWER if step > warm_up_end + _MOMENTUM_STEPS else _POWER_IN_WARM_UP
+            if value >= factor * max(level, peak / 2) and value / level >= (now / step) ** power:
                 return self._from_its_foot(place, value)
         return None
 

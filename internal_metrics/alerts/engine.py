@@ -72,8 +72,8 @@ class AlertEngine:
                 findings = rule.findings(BuiltinSample(record, facts, self._config.thresholds, self._age))
                 # This is no sample, so it does not count towards the end of an episode.
                 if findings:
-                    self._episodes[rule.kind], found, _ = self._verdict(rule, findings, step).advance(self._causes)
-                    alerts += found
+                    self._episodes[rule.kind], found, noted = self._verdict(rule, findings, step).advance(self._causes)
+                    alerts, notes = alerts + found, notes + noted
         self._held = Held(step, alerts, notes)
 
     def finish(self, step: int, facts: StepFacts) -> tuple[list[Alert], list[Alert]]:

@@ -1,12 +1,15 @@
 """What the checks need to know of overflow: how large a block's output may get, and whether a scaler skips steps."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 
 import torch
 
 from ..distributed.statistics import Merge
+from ..distributed.window import Column
 from ..hooks.events import BlockEvent
-from ..steps.ranges import OutputRanges
+from ..steps import Step
+from ..steps.ranges import OutputRanges, Rate
 from .base import BaseMetric, Context, Slot, Totals, Values
 from .check import Check
 
@@ -15,6 +18,7 @@ class Ranges(Check, BaseMetric):
     """It launches nothing: the values that the rules judge come from `activations` and `gradients`."""
 
     flags = ("checks",)
+    every_step = True
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
@@ -35,6 +39,17 @@ class Ranges(Check, BaseMetric):
 
     def slots(self) -> Iterator[Slot]:
         return (Slot(block, "negated range", Merge.MAX) for block in self._blocks if self.config.activations)
+
+    def columns(self) -> Iterator[Column]:
+        yield Column("rate", Merge.MAX)
+
+    def end_step(self) -> None:
+        if (rate := self.context.training.learning_rate) is not None:
+            self.keep("rate", rate)
+
+    def read_step(self, columns: Mapping[str, list[float]], step: Step) -> None:
+        if math.isfinite(columns["rate"][0]):
+            step.add_fact(Rate(columns["rate"][0]))
 
     def compute(self, totals: Totals) -> Values:
         self._measured = {"activations" for step in totals.steps if step.act_rms}

@@ -13,6 +13,7 @@ from internal_metrics.alerts import AlertEngine, StepFacts
 from internal_metrics.metrics import clock
 from internal_metrics.steps import Step
 from internal_metrics.steps.inputs import LargestLabel
+from internal_metrics.steps.ranges import Rate
 
 from ..support import ListSink
 from ..toys import Nano, tokens
@@ -79,8 +80,9 @@ def test_labels_that_end_in_mid_run():
 
 
 def test_a_symptom_waits_for_a_cause_only_while_that_is_undecided():
-    alerts, _, _ = train(Labelled(), 20, masked=(9, 10, 11))
-    assert brief(alerts) == [("nonfinite", 9, 9)]
+    alerts, notes, _ = train(Labelled(), 20, masked=(9, 10, 11))
+    assert not alerts
+    assert ("nonfinite", 9, 9) in brief(notes)
 
 
 def test_one_micro_batch_with_labels_is_enough():
@@ -122,6 +124,7 @@ def test_a_scaler_that_keeps_skipping(start, tied, step):
     [
         (range(1, 23), []),
         ({1, 2, 3, 5, 6, 9, 40, 41, 80}, []),
+        ({26, *range(43, 101)}, [("skipped_steps", 55, 43)]),
         (range(21, 101, 2), [("skipped_steps", 47, 21)]),
         ({*range(11, 26), *range(71, 91)}, [("skipped_steps", 24, 11), ("skipped_steps", 84, 71)]),
     ],
@@ -158,6 +161,14 @@ def test_growth_that_training_explains_is_healthy(shape):
     rms, is_fault = GROWTH[shape]
     steps = [Step(n, act_rms={"a": 1.0, "b": rms(n), "c": 2 * rms(n)}) for n in range(1, 401)]
     assert brief(judge(steps, resume=True), "layer") == [("activation_growth", "b")] * is_fault
+
+
+@pytest.mark.parametrize("warm_up", [5, 1000])
+def test_an_output_may_grow_faster_while_the_rate_rises(warm_up):
+    steps = [Step(n, act_rms={"a": max(1, n / 40) ** 5}) for n in range(1, 101)]
+    for step in steps:
+        step.add_fact(Rate(min(step.number, warm_up)))
+    assert brief(judge(steps, resume=True), "step") == [("activation_growth", 70)] * (warm_up == 5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 from ...steps import NonFinite, Step
-from ..finding import Diagnosis, Finding
+from ...steps.inputs import LargestLabel
+from ..finding import Diagnosis, DiagnosisNote, Finding
 from ..layers import outermost
 from ..rule import rule
 from ..sample import BuiltinSample
@@ -28,14 +29,16 @@ def nonfinite(sample: BuiltinSample) -> Iterator[Finding]:
 
     Fires on a NaN or Inf, other than a gradient overflow that the loss scaler skips.
     """
-    harmless = [step.number for step in sample.facts.steps if step.has_only_a_nan_loss()]
+    harmless = [step for step in sample.facts.steps if step.has_only_a_nan_loss()]
     others = (step for step in sample.facts.steps if not step.has_only_a_nan_loss())
     found = [*map(_first_in_step, others), _first_in_record(sample)]
     first = next((one for one in found if one and not (one.where == "backward" and sample.facts.loss_scaled)), None)
     if first is None:
         if harmless:
             text = "the loss is NaN or Inf, but the outputs and the gradients are finite"
-            yield Diagnosis(None, math.nan, math.inf, text, step=harmless[0], cause="labels", advice=_CHECK_LABELS)
+            # With labels, that is a micro-batch without any, which does no harm. If all lack them, `no_labels` says so.
+            kind = DiagnosisNote if all(step.fact(LargestLabel) for step in harmless) else Diagnosis
+            yield kind(None, math.nan, math.inf, text, step=harmless[0].number, cause="labels", advice=_CHECK_LABELS)
         return
     text = f"the first NaN or Inf is in {_PLACES[first.where]}"
     yield Finding(

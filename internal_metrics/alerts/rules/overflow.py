@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from ...steps import Step
-from ...steps.ranges import OutputRanges
+from ...steps.ranges import OutputRanges, Rate
 from ..climb import Climb
 from ..finding import Diagnosis, Finding, Ongoing
 from ..rule import check
@@ -13,7 +13,9 @@ from ..sample import BuiltinSample, StepSample
 
 _SKIPS_AT_THE_START = 25  # enough to halve a scale of 2³² down to 2⁸
 _SKIPS, _AMONG_STEPS = 14, 30
+_LONGEST_GAP = 5
 _SHARE_OF_RANGE = 0.5
+_SCHEDULE = "(schedule)"  # beside the blocks' names
 _SYMPTOMS = ("stalled_weights", "no_gradient", "stale_gradients", "optimizer_reset", "grad_vanishing")
 
 
@@ -41,12 +43,19 @@ def skipped_steps(sample: StepSample) -> Iterator[Finding]:
         layer, since = memory["alert"]
         yield Ongoing(layer, len(skips), limit, "", since=since)
     elif skipped and len(skips) >= limit:
-        layer, since = memory["alert"] = [_origin(step), skips[0]]
-        text = f"the loss scaler has skipped {len(skips)} of the last {step.number - since + 1} steps"
+        streak = _last_streak(skips)
+        layer, since = memory["alert"] = [_origin(step), streak[0]]
+        text = f"the loss scaler has skipped {len(streak)} of the last {step.number - since + 1} steps"
         text += ", and the NaN or Inf in the gradients begins in this block" if layer else ""
         yield Finding(layer, len(skips), limit, text, since=since)
     elif skipped:
         yield Ongoing(None, len(skips), limit, "", since=skips[0])
+
+
+def _last_streak(skips: list[int]) -> list[int]:
+    """Without the routine skips that came before the fault."""
+    starts = (place for place in range(len(skips) // 2, 0, -1) if skips[place] - skips[place - 1] > _LONGEST_GAP)
+    return skips[next(starts, 0) :]
 
 
 def _has_a_bad_forward(step: Step) -> bool:
@@ -68,7 +77,12 @@ def activation_growth(sample: BuiltinSample) -> Iterator[Finding]:
     Fires when a block's output climbs faster than training explains, or has used half of its dtype's range.
     """
     climbs: dict[str, Climb] = {}
+    schedule = sample.memory.setdefault(_SCHEDULE, {"rate": 0.0, "rose": 0})
     for step in sample.facts.steps:
+        rate = step.fact(Rate)
+        if rate is None or rate.value > schedule["rate"]:  # an unknown rate may be rising
+            schedule["rose"] = step.number
+        schedule["rate"] = rate.value if rate else 0.0
         for block, rms in step.act_rms.items():
             if block not in climbs:
                 climbs[block] = Climb(sample.memory.setdefault(block, {}))
@@ -76,7 +90,7 @@ def activation_growth(sample: BuiltinSample) -> Iterator[Finding]:
     factor = sample.thresholds.activation_growth
     # Outputs flow forwards, so the first such block leads.
     for depth, (block, climb) in enumerate(climbs.items()):
-        if rise := climb.runaway(factor):
+        if rise := climb.runaway(factor, schedule["rose"]):
             text = f"the output's RMS has climbed steadily from {rise.start:.3g} to {rise.value:.3g}"
             yield Finding(block, rise.value, factor * rise.start, text, since=rise.since, severity=-depth)
     ranges, largest = sample.fact(OutputRanges), sample.finite("act_max")
