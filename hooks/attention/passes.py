@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..compat.dispatch import efficient_attention_lse
+from ..faults import reraise_if_users
 from ..types import Wanted
 from .kernels import KernelCall
 from .softmax import RowStats
@@ -66,7 +67,8 @@ def _unless_refused(another_pass: Callable[[KernelCall], Tensor], call: KernelCa
         return another_pass(call)
     except torch.OutOfMemoryError:
         raise
-    except Exception:
+    except Exception as error:
+        reraise_if_users(error)
         return None
 
 

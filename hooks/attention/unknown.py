@@ -25,14 +25,13 @@ class KernelSigns:
     def __init__(self, inputs: list[Tensor], declares_heads: bool) -> None:
         self.has_heads = declares_heads or len(_activations(inputs)) > 2
         self.found = self.unfilled = False
-        self.storages: weakref.WeakSet[Any] | None = None  # of the tensors whose origin is known
+        # Of the tensors whose origin is known, by id. A WeakSet's callbacks would swallow a signal handler's exception.
+        self.storages: dict[int, weakref.ref[Any]] | None = None
 
     def follow_tensors(self, module: nn.Module, inputs: Any) -> None:
         """Also look for tensors of unknown origin. This slows each call, and cannot be traced."""
         held = [value for part in module.modules() for value in vars(part).values()]
-        self.storages = weakref.WeakSet(
-            _storages([*tree_leaves(inputs), *held, *module.parameters(), *module.buffers()])
-        )
+        self.storages = _references([*tree_leaves(inputs), *held, *module.parameters(), *module.buffers()])
 
     def see(self, func: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any) -> None:
         """Note one torch call."""
@@ -48,7 +47,7 @@ class KernelSigns:
             self.storages = None
         elif self.storages is not None:
             self._check((args, kwargs))
-            self.storages.update(_storages(tree_leaves(result)))
+            self.storages.update(_references(tree_leaves(result)))
 
     def ran_a_kernel(self, output: Any) -> bool:
         """The verdict, once the module has returned. Without heads, it was something like a fused norm."""
@@ -59,11 +58,16 @@ class KernelSigns:
     def _check(self, values: Any) -> None:
         if self.storages is not None:
             tensors = [value for value in _activations(tree_leaves(values)) if value.is_floating_point()]
-            self.found = self.found or any(storage not in self.storages for storage in _storages(tensors))
+            known = [self.storages.get(id(storage)) for storage in _storages(tensors)]
+            self.found = self.found or any(reference is None or reference() is None for reference in known)
 
 
 def _activations(values: Iterable[Any]) -> list[Tensor]:
     return [value for value in values if isinstance(value, Tensor) and value.ndim > 2]
+
+
+def _references(values: Iterable[Any]) -> "dict[int, weakref.ref[Any]]":
+    return {id(storage): weakref.ref(storage) for storage in _storages(values)}
 
 
 def _storages(values: Iterable[Any]) -> Iterator[Any]:

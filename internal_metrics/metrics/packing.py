@@ -111,7 +111,7 @@ class PackedDocuments(Check, BaseMetric):
 
     def compute(self, totals: Totals) -> Values:
         layers = {
-            layer: Crossings(*map(round, stats["counts"]), CAUSES[int(stats["cause"][0])])  # type: ignore[call-arg]
+            layer: Crossings._make((*map(round, stats["counts"]), CAUSES[int(stats["cause"][0])]))
             for layer, stats in totals.layers.items()
             if "cause" in stats and stats.get("counts", [0])[0]
         }
