@@ -129,9 +129,9 @@ FLAGS = (
             "‖Δw‖/‖w‖ of this step over trainable parameters, from a fixed, evenly spread sample of at most 65,536 "
             "elements of each",
         ),
-        Family("lora_delta_ratio", "‖scale·BA‖/‖W‖ over the adapted matrices"),
+        Family("lora_delta_ratio", "‖scale·BA‖/‖W‖ over the adapted matrices. PiSSA and OLoRA begin far above 0"),
         Family("lost_updates", "The share of this step's updates that rounding to the weights' dtype undoes"),
-        Family("adam_staleness", "√mean(g²/v) with Adam's second moment v. Far above 1, v lags behind the gradients"),
+        Family("adam_staleness", "The highest √mean(g²/v) of a parameter. Far above 1, Adam's second moment v lags"),
         needs_training=True,
     ),
     Flag(

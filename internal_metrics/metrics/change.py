@@ -122,14 +122,21 @@ class ChangeRatio(BaseMetric):
 
     def state_dict(self, sum_over_ranks: Callable[[Tensor | float], float]) -> dict[str, Any]:
         starts = {
-            name: [start.signature, _encode(start.sketch.tolist()), _encode(start.squares), _as_text(start.trained)]
+            name: [
+                start.signature,
+                _encode(start.sketch.tolist(), "f"),
+                _encode(start.squares, "d"),
+                _as_text(start.trained),
+            ]
             for name, start in self._starts.items()
         }
         return {"first_weights": starts}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._starts = {
-            name: _Start(signature, _tensor(_decode(sketch)), _decode(squares), [mark == "1" for mark in trained])
+            name: _Start(
+                signature, _tensor(_decode(sketch, "f")), _decode(squares, "d"), [mark == "1" for mark in trained]
+            )
             for name, (signature, sketch, squares, trained) in state.get("first_weights", {}).items()
         }
         self._new = set() if state["step"] else {part.name for part in self._sketcher.parts}
@@ -156,7 +163,7 @@ class ChangeRatio(BaseMetric):
             sketches = sketches + torch.where(is_new, first, latest)
             squares = squares + sketcher.lora_squares(before, now)
         # As they are saved, so that a resume changes nothing, and weights that stand still give exactly 0.
-        sketches, (sizes, changes) = sketches.float().double(), squares.float().tolist()
+        sketches, (sizes, changes) = sketches.float().double(), squares.tolist()
         for number, part in enumerate(parts):
             trainable = [states[len(parts) + row] > 0 for row in part.rows]
             if states[number]:
@@ -190,13 +197,14 @@ def _tensor(values: list[float]) -> Tensor:
     return torch.tensor(values, dtype=torch.float64, device="cpu")
 
 
-def _encode(values: list[float]) -> str:
-    return base64.b64encode(zlib.compress(struct.pack(f"<{len(values)}f", *values))).decode()
+def _encode(values: list[float], code: str) -> str:
+    """As text, with a type code of `struct`."""
+    return base64.b64encode(zlib.compress(struct.pack(f"<{len(values)}{code}", *values))).decode()
 
 
-def _decode(text: str) -> list[float]:
+def _decode(text: str, code: str) -> list[float]:
     data = zlib.decompress(base64.b64decode(text))
-    return list(struct.unpack(f"<{len(data) // 4}f", data))
+    return list(struct.unpack(f"<{len(data) // struct.calcsize(code)}{code}", data))
 
 
 def _as_text(marks: list[bool]) -> str:

@@ -32,7 +32,7 @@ class ReplicaCheck(Check, BaseMetric):
         self._stage = str(topology.pipeline.rank)
         named = [group.named for group in self._sample.groups]
         self._stages: dict[str, list[Named]] = dict(topology.from_all_stages([(self._stage, named)]))
-        self._ddp: Any = getattr(context.training, "ddp", None)
+        self._ddp: Any = context.training.ddp
         self._paused, self._is_syncing = False, True
         self._reason: str | None = None
         self.every_step = self._ddp is not None  # type: ignore[misc]
