@@ -53,7 +53,11 @@ def check(model, batch, how="whole", backend="aot_eager", eager=None):
     assert graphs == [1] + [2] * 9
     assert not counters["graph_break"]
     assert record["scalars"]["throughput/recompiles"] == 0
-    assert not mismatches(record, values(expected) | {"tokens/total": 10 * expected["scalars"]["tokens/step"]})
+    totals = {  # over the three sampled steps
+        tag: [3 * load for load in loads] for tag, loads in expected["vectors"].items() if "expert_load_total/" in tag
+    }
+    totals["tokens/total"] = 10 * expected["scalars"]["tokens/step"]
+    assert not mismatches(record, values(expected) | totals)
     torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in eager.parameters()])
 
 

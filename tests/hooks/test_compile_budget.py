@@ -159,3 +159,14 @@ def test_compiled_autograd(compiled_forward):
             bare(tokens()).sum().backward()
         assert monitor.latest()["scalars"]["tokens/step"] == 16
     torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in bare.parameters()])
+
+
+def test_hooks_made_anew_in_mid_run_are_no_recompilation():
+    model, run = small()
+    with config.patch(error_on_recompile=True), Monitor(model, interval=1) as monitor:
+        steps(monitor, run, 4)
+        model[1] = nn.Linear(4, 128)
+        steps(monitor, run, 4)
+        scalars = monitor.latest()["scalars"]
+    assert (scalars["tokens/total"], scalars["throughput/recompiles"]) == (8, 0)
+    assert "act_rms/1" in scalars
