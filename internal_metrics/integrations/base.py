@@ -91,7 +91,7 @@ class CallbackBase:
 
     def _start(
         self,
-        model: nn.Module,
+        model: nn.Module | Sequence[nn.Module],
         folder: str | Path,
         is_main_rank: bool,
         loggers: Iterable[Any],
