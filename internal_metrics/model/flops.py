@@ -127,7 +127,7 @@ class ModelMatrices:
             shards = [shard for shard in shards if shard.shape[0] > 1 and math.prod(shard.shape[1:]) > 1]
         if module in self._owners:
             shards = [shard for shard in shards if len(shard.shape) != 3]
-        if not shards and not any(module.children()) and (size := _stated_size(module)):
+        if not shards and not list(module.children()) and (size := _stated_size(module)):
             return Matrices(math.prod(size), 0, frozenset(size), "linear", ())  # quantized, or lent a tied weight
         dimensions = max((len(shard.shape) for shard in shards), default=0)
         if dimensions > 2 and any("Conv" in cls for cls in classes):
