@@ -45,6 +45,8 @@ class Incident:
     notes: list[Spike] = field(default_factory=list)
     """What to say if it ends without an alert: each high step with a bad row, and its worst step."""
     has_alerted: bool = False
+    broke: bool = False
+    """Whether it had a NaN or Inf."""
 
     def alert(self, spike: Spike) -> list[Spike]:
         """The incident's one alert, after a note for each bad row that led up to it and may be its cause."""

@@ -8,6 +8,7 @@ from .series import Usual
 NEGLIGIBLE_NORM = 1e-6
 """A total gradient norm below this is rounding error, such as that of a KL term between equal models."""
 _ORDINARY_NORM = 0.5
+_STEPS_TO_KNOW_THE_PEAK = 128
 
 
 class Limits(NamedTuple):
@@ -29,6 +30,13 @@ def gradient_limits(usual: Usual, peak: float, start: float | None, thresholds: 
     level, extreme = usual.level, max(peak, usual.level, least) * usual.caution**0.5
     high = max(thresholds.grad_spike * level, min(2, thresholds.grad_spike) * extreme)
     return Limits(level, min(high, max(3 * level, level + 5 * usual.noise)), high, extreme)
+
+
+def lone_norm_limit(limits: Limits, steps: int, thresholds: Thresholds) -> float:
+    """Above this, one step's norm is an alert. A young run has not yet met its hard batches, so its peak is too low."""
+    factor = thresholds.grad_spike
+    likely_peak = min(limits.extreme * _STEPS_TO_KNOW_THE_PEAK / max(steps, 1), factor * limits.level)
+    return factor * max(limits.extreme, likely_peak)
 
 
 def loss_limits(usual: Usual, peak: float, start: float, thresholds: Thresholds) -> Limits:

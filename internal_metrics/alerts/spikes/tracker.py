@@ -8,7 +8,7 @@ from ...config.thresholds import Thresholds
 from ...steps import Step
 from .blocks import Blocks
 from .incident import Incident, Signal, Spike, excess
-from .limits import NEGLIGIBLE_NORM, Limits, gradient_limits, hovers, loss_limits
+from .limits import NEGLIGIBLE_NORM, Limits, gradient_limits, hovers, lone_norm_limit, loss_limits
 from .rows import Rows
 from .series import WINDOW, Series, Usual
 from .trend import Trend
@@ -38,6 +38,7 @@ class SpikeTracker:
             # The `nonfinite` alert speaks for this incident.
             self.incident = self.incident or Incident(step.number, self._limits(self.loss.usual(), thresholds))
             self.incident.has_alerted, self.incident.calm, self.trend.above = True, 0, 0
+            self.incident.broke = True
             return []
         if not (values := _values(step)):
             return []
@@ -101,7 +102,9 @@ class SpikeTracker:
         verdicts = []
         if not (incident.has_alerted or self.trend.has_diverged):
             verdicts = self._weigh(incident, step, values, limits, hardness, thresholds)
-        if incident.calm >= (_CALM_STEPS_AFTER_ALERT if incident.has_alerted else _CALM_STEPS):
+        # A spike that did no harm has no aftermath to wait for, and must not hide the next.
+        has_aftermath = incident.broke or (incident.has_alerted and not incident.left_loss_alone())
+        if incident.calm >= (_CALM_STEPS_AFTER_ALERT if has_aftermath else _CALM_STEPS):
             verdicts += self._close(incident)
         elif incident.age % WINDOW == 0 and incident.has_alerted:
             incident.limits = now  # they have caught up, so only a further rise keeps it open
@@ -129,8 +132,10 @@ class SpikeTracker:
                 self._blame(spike, step, thresholds) if value > min(limit, thresholds.grad_spike * extreme) else spike
             )
             allowance = hardness if signal == "gradient" else 1.0
-            if signal == "gradient" and value > (at_once := thresholds.grad_spike * extreme * allowance):
-                return incident.alert(spike._replace(limit=at_once))
+            if signal == "gradient":
+                at_once = lone_norm_limit(limits[signal], self.gradient.count, thresholds) * allowance
+                if value > at_once:
+                    return incident.alert(spike._replace(limit=at_once))
             if value > limit:
                 high.append(spike)
             run = incident.runs.pop(signal, None)

@@ -1,0 +1,27 @@
+"""Lone spikes of the gradient norm, before the run knows its own extremes."""
+
+import math
+
+import pytest
+
+from .test_every_step import brief, judge, noisy, series
+
+
+@pytest.mark.parametrize(("step", "norm", "is_alert"), [(30, 25.0, False), (30, 200.0, True), (200, 25.0, True)])
+def test_a_lone_spike_must_be_higher_in_a_young_run(step, norm, is_alert):
+    norms = noisy(1, 240)
+    norms[step - 1] = norm
+    alerts, notes = judge(series(noisy(2, 240), norms))
+    assert (brief(alerts if is_alert else notes), notes if is_alert else alerts) == ([("grad_spike", step)], [])
+
+
+def test_a_harmless_spike_does_not_hide_a_harmful_one():
+    losses, norms = noisy(2, 100), noisy(1, 100)
+    norms[49], losses[59:64] = 500.0, [6.0] * 5
+    assert brief(judge(series(losses, norms))[0], "kind", "since") == [("grad_spike", 50), ("loss_spike", 60)]
+
+
+def test_a_spike_that_ends_in_a_nan_is_not_harmless():
+    losses, norms = noisy(2, 100), noisy(1, 100)
+    norms[49:51], losses[59:64] = [500.0, math.nan], [6.0] * 5
+    assert brief(judge(series(losses, norms))[0]) == [("grad_spike", 50), ("nonfinite", 51)]
