@@ -7,6 +7,7 @@ The tables go to stdout, and the progress to stderr.
 
 import argparse
 import dataclasses
+import gc
 import json
 import sys
 from pathlib import Path
@@ -31,6 +32,7 @@ def main() -> None:
     names = [name for name in CASES if not args.only or words[name].intersection(args.only)]
     torch.set_num_threads(1)
     transformers.logging.set_verbosity_error()
+    gc.freeze()  # or each full collection walks all that was imported
     outcomes = run_all([(name, seed) for seed in args.seeds for name in names])
     if args.json:
         runs = [{"case": name, "seed": seed, **dataclasses.asdict(found)} for (name, seed), found in outcomes.items()]

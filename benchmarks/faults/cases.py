@@ -23,7 +23,7 @@ class Place:
     layer: str | None = None
     """The alert's `layer` is this module or lies in it."""
     named: str | None = None
-    """The alert's message, without regard to its `layer`, has this parameter or module in it."""
+    """The alert's message has this parameter or module in it."""
     rank: int | None = None
     row: int | None = None
     whole_run: bool = False

@@ -100,9 +100,9 @@ def packing_breaks_in_eager(trial: Trial) -> None:
 
 
 @planted("packing_leak", ANYWHERE, onset=1)
-def flattened_for_a_model_that_cannot(trial: Trial) -> None:
-    """`DataCollatorWithFlattening` feeds OPT, which makes no mask from positions."""
-    loop = Loop(trial, decoder("opt", ffn_dim=128, word_embed_proj_dim=64))
+def flattened_with_the_cache_on(trial: Trial) -> None:
+    """`DataCollatorWithFlattening` with `use_cache=True`, under which the model makes no mask from positions."""
+    loop = Loop(trial, decoder(use_cache=True))
     flatten = transformers.DataCollatorWithFlattening()
     loop.batch = lambda: flatten([{"input_ids": row} for row in loop.stream.text(rows=4)["input_ids"].tolist()])
     loop.run(EARLY_FAULT_STEPS)

@@ -13,6 +13,13 @@ MLP = "model.layers.1.mlp"
 ONCE = range(ONSET, ONSET + 1)
 
 
+def _balanced_moe(trial: Trial) -> Loop:
+    """With the library's small embeddings, the routers collapse by themselves before any fault is planted."""
+    model = mixtral()
+    torch.nn.init.normal_(model.get_input_embeddings().weight)
+    return Loop(trial, model)
+
+
 @planted("nonfinite", BLOCK)
 def inf_in_forward(trial: Trial) -> None:
     """One MLP divides by zero, once."""
@@ -122,7 +129,7 @@ def attention_scale_inverted(trial: Trial) -> None:
 @planted("router_collapse", BLOCK)
 def router_zeroed(trial: Trial) -> None:
     """One router's weights are held at 0, so every token ties."""
-    loop = Loop(trial, mixtral())
+    loop = _balanced_moe(trial)
     loop.run_to_onset()
     zero = loop.model.get_submodule(MLP).gate.weight.data.zero_
     zero()
@@ -132,7 +139,7 @@ def router_zeroed(trial: Trial) -> None:
 @planted("router_collapse", BLOCK)
 def balancing_loss_negated(trial: Trial) -> None:
     """One layer's balancing loss has the wrong sign, and a weight of 0.1."""
-    loop = Loop(trial, mixtral())
+    loop = _balanced_moe(trial)
 
     def loss(batch):
         output = loop.model(**batch)
@@ -147,7 +154,7 @@ def balancing_loss_negated(trial: Trial) -> None:
 @planted("expert_blowup", BLOCK, experts=True)
 def expert_runs_away(trial: Trial) -> None:
     """One expert's output weights grow by 25% a step."""
-    loop = Loop(trial, mixtral())
+    loop = _balanced_moe(trial)
     loop.run_to_onset()
     loop.run(after_step=lambda: loop.model.get_submodule(MLP).experts.down_proj.data[3].mul_(1.25))
 
