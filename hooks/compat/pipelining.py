@@ -12,6 +12,7 @@ def pipeline_stage_class() -> Any:
 
 
 def pipeline_dry_run() -> Callable[..., Any] | None:
-    """The method with which a pipeline stage runs once, with gradients on, just to learn its shapes."""
-    cls = getattr(sys.modules.get("torch.distributed.pipelining.stage"), "PipelineStage", None)
-    return getattr(cls, "_forward_metadata_inference", None)
+    """The method with which a pipeline runs its stages and its loss once, with gradients on, to learn their shapes."""
+    schedule = getattr(sys.modules.get("torch.distributed.pipelining.schedules"), "_PipelineSchedule", None)
+    stage = getattr(sys.modules.get("torch.distributed.pipelining.stage"), "PipelineStage", None)
+    return getattr(schedule, "_initialize_pp_stages", None) or getattr(stage, "_forward_metadata_inference", None)

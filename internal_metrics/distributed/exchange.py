@@ -6,6 +6,7 @@ find that out before they can send each other buffers of different sizes, which 
 
 import datetime
 import math
+import threading
 import zlib
 from typing import NamedTuple
 
@@ -57,12 +58,13 @@ def digest(value: object) -> int:
 
 
 class Exchange:
-    """Only one thread may use it at a time. With one rank it does nothing."""
+    """The ranks' connections. With one rank it does nothing."""
 
     def __init__(self) -> None:
         is_real = dist.is_available() and dist.is_initialized() and dist.get_backend() != "fake"
         self._rank, self._world = (dist.get_rank(), dist.get_world_size()) if is_real else (0, 1)
         self._group: dist.ProcessGroupGloo | None = None
+        self._lock = threading.Lock()
         self.room = 0
         """How many maxima travel with each label. All ranks set it alike, once."""
         self.failure: str | None = None
@@ -86,6 +88,10 @@ class Exchange:
 
     def reduce(self, label: Label, sums: Tensor, maxima: Tensor) -> bool:
         """Reduce two float64 vectors on the host, in place. Gives whether some rank is late."""
+        with self._lock:
+            return self._reduce(label, sums, maxima)
+
+    def _reduce(self, label: Label, sums: Tensor, maxima: Tensor) -> bool:
         self.connect()
         if self.failure:
             raise OutOfStep(self.failure)

@@ -171,7 +171,7 @@ class StepGradients:
         for scale, (found, tensors) in by_scale.items():
             squares = sums_of_squares(tensors, device)
             if isinstance(scale, Tensor) or scale != 1:
-                squares = squares / (as_statistic(scale, device) if isinstance(scale, Tensor) else scale) ** 2
+                squares = squares / (as_statistic(scale, device) if isinstance(scale, Tensor) else float(scale)) ** 2
             readings.append(_Reading(found, squares))
         return readings
 

@@ -10,7 +10,7 @@ _FIXES = {
     "Attention": "See register_attention() and AttnOutput",
     "Routing": "See register_router() and RouterOutput",
 }
-_ANY_FIX = "Run the model in training mode, with gradients, inside the step"
+_ANY_FIX = "Only a forward pass in training mode, with gradients, inside a step and outside backward is measured"
 
 
 class AbsenceCheck:
@@ -39,7 +39,7 @@ class AbsenceCheck:
         for (why, fix), names in by_reason.items():
             gives, off = "gives" if len(names) == 1 else "give", ", ".join(f"{name}=False" for name in names)
             self._context.advise(
-                f"{', '.join(names)} {gives} nothing at step {record['step']}: {why}. {fix}, or set {off}",
+                f"{', '.join(names)} {gives} nothing at step {record['step']}: {why}. {fix}. To silence this, set {off}",
                 f"flag {names[0]}",
             )
 

@@ -90,4 +90,6 @@ class Assembler:
     def _unwarned_reason(self, metric: BaseMetric, tag: str, layer: str) -> str | None:
         reason = self._reason(metric, tag, layer)
         has_failed = self._collector.metrics.failures.has_warned_of(metric)
-        return None if reason is None or reason == _ELSEWHERE or has_failed or self._advice.has_given(reason) else reason
+        return (
+            None if reason is None or reason == _ELSEWHERE or has_failed or self._advice.has_given(reason) else reason
+        )

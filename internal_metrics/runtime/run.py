@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -204,11 +204,13 @@ class Run:
     @contained
     def state_dict(self) -> dict[str, Any]:
         """The state of the metrics, the rules and the sinks."""
-        self.finish_pending(flush=False)
-        if self._is_open:
-            self._hold_window()  # so that a resume loses no history
-        self.collector.context.clock.skip_wait()
-        metrics = self.collector.state_dict()
+        with self._in_step_with_others("state_dict()"):
+            self._count_raised_step()
+            self.recorder.collect()
+            if self._is_open:
+                self._hold_window()  # so that a resume loses no history
+            self.collector.context.clock.skip_wait()
+            metrics = self.collector.state_dict()
         self._warn_if_disabled()
         return {**metrics, "alerts": self.recorder.alerts.state_dict(), "sinks": self.recorder.sinks.state_dict()}
 
@@ -370,7 +372,9 @@ class Run:
     def _publish(self, label: Label, reduced: Reduced | None, trained: bool | None) -> None:
         """On the recorder's thread. `trained` is None unless this rank should warn of flags that gave nothing."""
         self._may_act = False
-        if (values := self._read(label, reduced)) is not None and reduced is not None:
+        with self._in_step_with_others(f"step {label.step}"):
+            values = self._read(label, reduced)
+        if values is not None and reduced is not None:
             steps = [*self.recorder.unrecorded, *self.assembler.read_steps(values[1])]
             record, facts = self.assembler.assemble(label.step, values[0], steps)
             self._norms.add_ours(facts.steps)
@@ -388,15 +392,20 @@ class Run:
             self._exchange.reduce(label, *torch.zeros(2, 0, dtype=torch.float64, device="cpu"))
         except OutOfStep:
             self._warn_if_disabled()
-        except Mismatch:
-            raise
-        except BaseException as error:
-            if self._topology.world > 1:
-                self._exchange.fail(f"rank {self._topology.rank} failed at step {label.step} ({_described(error)})")
-            raise
+        except Mismatch as mismatch:
+            self.report(mismatch)
         return None
 
-    @contained
+    @contextlib.contextmanager
+    def _in_step_with_others(self, where: str) -> Iterator[None]:
+        """For work that the other ranks may be waiting on. If it fails we hang up, which ends their wait."""
+        try:
+            yield
+        except BaseException as error:
+            if self._topology.world > 1:
+                self._exchange.fail(f"rank {self._topology.rank} failed at {where} ({_described(error)})")
+            raise
+
     def _hold_window(self) -> None:
         """Reduce and judge the steps since the last sample, on the training thread."""
         if self.collector.context.window and not self.disabled:

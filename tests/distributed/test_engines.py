@@ -45,8 +45,13 @@ def check(records, scenario):
     expected = values(alone, without=("throughput/", "tokens/est_"))
     if scenario.startswith("transformers_plan"):  # documented as absent
         expected = {tag: value for tag, value in expected.items() if "expert_act" not in tag}
+    # A few float32 updates round either way, and experts that are plain tensors are sampled on each rank.
+    rough = ("lost_updates", "change_ratio") if scenario == "expert" else ("lost_updates",)
+    estimates = {tag for tag in expected if tag.removeprefix("summary/").startswith(rough)}
     for record in records:
-        assert not mismatches(record, expected)
+        assert not mismatches(record, {tag: value for tag, value in expected.items() if tag not in estimates})
+        for tag in estimates:
+            assert record["scalars"][tag] == pytest.approx(expected[tag], rel=0.12, abs=2e-3 * ("lost" in tag))
         assert values(record, without=("throughput/", "alerts/", "expert_rank_")).keys() - expected.keys() == {
             "tokens/est_global_batch"
         }

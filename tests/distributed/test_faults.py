@@ -18,6 +18,14 @@ pytestmark = pytest.mark.xdist_group("faulty ranks")
 SCENARIOS = ["uneven-skips", "uneven-padding", "uneven-fails", "shared_tokens-cp", "shared_tokens-tp"]
 SCENARIOS += ["nan_on_one_rank", "refusals", "traffic-4", "traffic-40", "own_metric-dp", "own_metric-tp"]
 SCENARIOS += ["bad_row_on_one_rank"]
+GOES_ON = ["train-raises-1", "train-raises-3", "train-raises-4", "train-raises-4-stop", "train-retries-4-stop"]
+STOPS = {
+    "train-skips-2": "rank 1 left out a step",
+    "train-all_skip-2": "rank 1 left out a step",
+    "train-samples-2": "rank 1 is at step 2",
+    "train-saves-2": "rank 1 was at state_dict()",
+}
+SCENARIOS += [*GOES_ON, *STOPS, "train-unreduced", "grown", "state_after_close", "injected", "alone"]
 
 
 @pytest.fixture(scope="module")
@@ -85,3 +93,62 @@ def test_ranks_that_disagree_are_refused(ranks):
 
 def test_collectives_and_host_reads_do_not_grow_with_depth(ranks):
     assert ranks("traffic-4") == ranks("traffic-40") == [[(2, 2), (0, 0), (4, 4)]] * 2  # all but one read host memory
+
+
+def gradient_norms(run):
+    history = [record["history"] for record in run["records"]]
+    pairs = (pair for columns in history for pair in zip(columns["step"], columns.get("grad_norm", ()), strict=False))
+    return {step: norm for step, norm in pairs if not math.isnan(norm)}
+
+
+@pytest.mark.parametrize("scenario", GOES_ON)
+def test_a_rank_that_raises_keeps_its_place(ranks, scenario):
+    first, second = ranks(scenario)
+    how, at = scenario.split("-")[1:3]
+    lost = {int(at)} if how == "raises" else set()
+    assert first["weights"] == second["weights"]
+    assert not first["said"] + second["said"]
+    assert [record["step"] for record in first["records"]] == [1, 4, 8]
+    assert gradient_norms(first) == pytest.approx({k: v for k, v in first["norms"].items() if k not in lost}, rel=1e-5)
+    assert first["records"][-1]["scalars"]["tokens/total"] == 16 * (2 * 8 - len(lost))
+
+
+@pytest.mark.parametrize("scenario", STOPS)
+def test_ranks_that_are_out_of_step_say_so_and_training_goes_on(ranks, scenario):
+    first, second = ranks(scenario)
+    assert first["weights"] == second["weights"]
+    assert [record["step"] for record in first["records"]] == [1]
+    for run in (first, second):
+        (said,) = run["said"]
+        assert "The monitor has stopped" in said
+        assert "the monitor has stopped" in run["coverage"]["grad_norm/total"]
+    assert STOPS[scenario] in second["said"][0]
+
+
+def test_gradients_that_are_not_yet_reduced_are_absent(ranks):
+    first, _ = ranks("train-unreduced")
+    assert not gradient_norms(first)
+    assert "read_gradients()" in first["coverage"]["grad_norm/total"]
+    assert ["read_gradients()" in said for said in first["said"]] == [True]
+
+
+def test_all_ranks_follow_a_change_of_the_model(ranks):
+    for record, total in ranks("grown"):
+        assert "attn_max_lse/transformer.h.1.mix" in record["scalars"]
+        assert (record["history"]["step"], total) == ([2, 3, 4], 2 * 4 * 16)
+
+
+def test_the_state_of_a_closed_monitor_has_all_ranks_tokens(ranks):
+    assert ranks("state_after_close") == [2 * 3 * 16] * 2
+
+
+def test_a_monitor_on_one_rank_alone_stops(ranks):
+    (total, (said,)), _ = ranks("alone")
+    assert total == 2
+    assert "Build the monitor on every rank" in said
+
+
+def test_a_failure_at_any_place_on_one_rank_leaves_the_bare_runs_weights(ranks):
+    (changed, _), (also_changed, fired) = ranks("injected")
+    assert changed == also_changed == []
+    assert fired > 80

@@ -1,0 +1,126 @@
+"""Scenarios in which rank 1 raises or skips, in a loop that averages its gradients itself."""
+
+import contextlib
+import datetime
+import random
+import warnings
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+from internal_metrics import Monitor
+from internal_metrics.distributed import exchange
+
+from ..injection import Injector
+from ..support import ListSink
+from ..test_injection import Loop, short_run, steps_that_reach
+from ..toys import Nano, tokens
+
+STEPS, INTERVAL = 8, 4
+
+
+def train(folder, how, at="0", on_alert="warn"):
+    """Gives rank 0's records, the true gradient norms, the warnings and the final weights."""
+    model, rank, sink, norms = Nano(layers=1), dist.get_rank(), ListSink(), {}
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def backward(step):
+        model(tokens(seed=2 * step + rank)).square().mean().backward()
+
+    def update(step):
+        for parameter in model.parameters():
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad / 2
+            dist.all_reduce(parameter.grad)
+        norms[step] = torch.cat([p.grad.double().flatten() for p in model.parameters()]).norm().item()
+        if how != "unreduced":
+            monitor.read_gradients()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def take(step, odd):
+        if odd and how == "skips":
+            return update(step)
+        try:
+            with monitor.step(last=odd and how == "samples"):
+                if odd and how in ("raises", "retries", "all_skip"):
+                    raise torch.OutOfMemoryError("planted")
+                backward(step)
+                if not (how == "all_skip" and step == int(at)):
+                    update(step)
+        except torch.OutOfMemoryError:
+            {"raises": lambda: update(step), "retries": lambda: take(step, False), "all_skip": list}[how]()
+        optimizer.zero_grad()
+        if odd and how == "saves":
+            monitor.state_dict()
+        return None
+
+    soon = mock.patch.object(exchange, "_LONGEST_WAIT", datetime.timedelta(seconds=1 if how == "saves" else 20))
+    with soon, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with Monitor(model, optimizer=optimizer, interval=INTERVAL, sinks=[sink], on_alert=on_alert) as monitor:
+            for step in range(1, STEPS + 1):
+                take(step, (rank, step) == (1, int(at)))
+                dist.barrier()
+    return {
+        "records": sink.records,
+        "norms": norms,
+        "said": [str(warning.message) for warning in caught],
+        "coverage": monitor.coverage(),
+        "weights": model.lm_head.weight.tolist(),
+    }
+
+
+def grown(folder):
+    """Both ranks add a layer between two samples."""
+    model = Nano(layers=1)
+    with Monitor(model, interval=4, strict=True) as monitor:
+        for step in range(1, 5):
+            if step == 3:
+                model.transformer.h.append(Nano().transformer.h[1])
+            with monitor.step():
+                model(tokens()).square().mean().backward()
+    return monitor.latest(), monitor.state_dict()["tokens"]
+
+
+def state_after_close(folder):
+    model = Nano(layers=1)
+    with Monitor(model, gradients=False, strict=True) as monitor:
+        for _ in range(3):
+            with monitor.step():
+                model(tokens())
+    return monitor.state_dict()["tokens"]
+
+
+def alone(folder):
+    """Only rank 0 builds a monitor. This must be a launch's last scenario."""
+    model, soon = Nano(), mock.patch.object(exchange, "default_timeout", return_value=datetime.timedelta(seconds=2))
+    with soon, warnings.catch_warnings(record=True) as caught, contextlib.ExitStack() as stack:
+        warnings.simplefilter("always")
+        monitor = None if dist.get_rank() else stack.enter_context(Monitor(model))
+        with monitor.step() if monitor else contextlib.nullcontext():
+            dist.all_reduce(total := torch.ones(1))
+    return total.item(), [str(warning.message) for warning in caught]
+
+
+def injected(folder):
+    """Rank 1 fails at each place of the runtime and the reduction, and at a seeded draw of the others."""
+    warnings.simplefilter("ignore")
+    rank, injector, changed, fired = dist.get_rank(), Injector(), [], 0
+    ddp = lambda model: torch.nn.parallel.DistributedDataParallel(model)  # noqa: E731
+    loop, bare = Loop(ddp), Loop(ddp)
+    found = [steps_that_reach(injector, lambda: Loop(ddp))]
+    dist.broadcast_object_list(found, 1)
+    (needed,) = found
+    chosen = [place for place in needed if place.startswith(("runtime", "distributed"))]
+    chosen += random.Random(0).sample(sorted(needed.keys() - chosen), 20)
+    for place in chosen:
+        if rank:
+            injector.aim_at(place)
+        short_run(loop, injector, needed[place], rank)
+        for _ in range(needed[place]):
+            bare.step(seed=rank)
+        changed += [] if loop.has_the_weights_of(bare) else [place]
+        fired += injector.fired
+    warnings.resetwarnings()
+    return changed, fired

@@ -1,0 +1,84 @@
+"""Find every function of ours that runs in a training loop, and make one of them raise as it is entered."""
+
+import contextlib
+import sys
+import threading
+from pathlib import Path
+
+import torch
+
+import internal_metrics
+from internal_metrics.hooks.compat.patching import never_compiled_alone
+
+PACKAGE, TORCH = (str(Path(module.__file__).parent) for module in (internal_metrics, torch))
+
+
+class Injected(Exception):
+    pass
+
+
+def name_of(code):
+    return f"{code.co_filename.removeprefix(PACKAGE)[1:]}:{code.co_firstlineno} {code.co_name}"
+
+
+@never_compiled_alone
+def _is_below_a_guard(frame):
+    """The outermost of our frames is itself the guard: the user, torch or a thread calls it."""
+    caller = frame.f_back
+    while caller is not None and caller.f_code.co_filename == contextlib.__file__:
+        caller = caller.f_back
+    if caller is None or not caller.f_code.co_filename.startswith(PACKAGE):
+        return False
+    return not caller.f_code.co_filename.endswith("monitor.py") and not frame.f_code.co_filename.endswith("monitor.py")
+
+
+class Injector:
+    """While `armed`, notes each place. Given a `target`, raises there the next time that it is entered."""
+
+    def __init__(self):
+        self.places, self.target, self.armed, self.fired = {}, None, False, False
+
+    @contextlib.contextmanager
+    def watching(self):
+        """Threads that start in here are watched too."""
+        threading.settrace(self._see)
+        try:
+            yield
+        finally:
+            threading.settrace(None)
+
+    @contextlib.contextmanager
+    def arm(self):
+        self.armed = True
+        sys.settrace(self._see)
+        try:
+            yield
+        finally:
+            sys.settrace(None)
+            self.armed = False
+
+    @never_compiled_alone
+    def _see(self, frame, *_):
+        code = frame.f_code
+        if not self.armed or not code.co_filename.startswith(PACKAGE):
+            return
+        if self.target is None:
+            if not code.co_name.startswith("<") and _is_below_a_guard(frame):
+                self.places[name_of(code)] = code
+        elif code is self.target and not self.fired and _is_below_a_guard(frame):
+            self.fired = True
+            raise Injected(name_of(code))
+
+    def aim_at(self, name):
+        self.target, self.fired = self.places[name], False
+
+
+def left_behind():
+    """Whatever of ours still affects this thread."""
+    state = {
+        "function modes": torch._C._len_torch_function_stack(),
+        "dispatch modes": torch._C._len_torch_dispatch_stack(),
+        "no_grad": not torch.is_grad_enabled(),
+        "disabled functions": not torch._C._is_torch_function_enabled(),
+    }
+    return [name for name, is_left in state.items() if is_left]
