@@ -65,7 +65,7 @@ class Activations(BaseMetric):
         for layer in self.watched(self.layers.blocks):
             yield from (Slot(layer, "squares"), Slot(layer, "elements"), Slot(layer, "largest", Merge.MAX))
 
-    def why_absent(self, tag: str, layer: str) -> str:
+    def why_absent(self, tag: str, layer: str) -> str | None:
         if layer in self._overflowed:
             return _OVERFLOW
         return _FUSED if layer in self.layers.heads else super().why_absent(tag, layer)

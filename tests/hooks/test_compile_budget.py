@@ -96,8 +96,9 @@ def test_a_checkpoint_under_the_default_partitioner():
 def test_with_the_users_settings_attention_in_a_checkpoint_is_absent():
     model, settings = checkpointed(), config.get_config_copy()
     run = torch.compile(model, fullgraph=True, backend="eager")
-    with pytest.warns(UserWarning, match="could not trace"), Monitor(run, adjust_dynamo=False) as monitor:
-        steps(monitor, run, 4)
+    with Monitor(run, adjust_dynamo=False) as monitor:
+        with pytest.warns(UserWarning, match="could not trace"):
+            steps(monitor, run, 4)
         assert config.get_config_copy() == settings
         assert monitor.latest()["scalars"]["tokens/step"] == 4
         assert "could not trace" in monitor.coverage()[LSE]

@@ -198,6 +198,7 @@ def test_a_frozen_layer_of_torchs_own_keeps_its_fused_path(compiled, monkeypatch
 def test_a_watch_is_closed_though_its_hook_fails(monkeypatch):
     monkeypatch.setattr(attention_site.AttentionSite, "after", lambda *_: 1 / 0)
     model = Nano(layers=1)
-    with pytest.warns(UserWarning, match="ZeroDivisionError"), Monitor(model) as monitor, monitor.step():
-        model(tokens())
+    with Monitor(model) as monitor, monitor.step():
+        with pytest.warns(UserWarning, match="ZeroDivisionError"):
+            model(tokens())
         assert not any(isinstance(mode, Watch) for mode in torch.overrides._get_current_function_mode_stack())
