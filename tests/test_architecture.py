@@ -34,7 +34,7 @@ LAYERS = [
     {"runtime", "report"},
     {"monitor"},
     {"integrations"},
-    {"lightning", "__init__", "demo"},
+    {"lightning", "__init__", "demo", "autoattach"},
     {"cli"},
     {"__main__"},
 ]

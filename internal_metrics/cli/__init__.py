@@ -2,14 +2,15 @@
 
 import importlib
 import sys
+from collections.abc import Iterable
 
 import typer
 
-COMMANDS = ("demo", "inspect", "report", "profile", "check-cache", "compare")
+COMMANDS = ("run", "demo", "inspect", "report", "profile", "check-cache", "compare")
 
 
-def build_app() -> typer.Typer:
-    """The application, with the function `command` of each subcommand's module."""
+def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
+    """The application, with the function `command` of each named subcommand's module."""
     app = typer.Typer(
         help="What happens inside a transformer while it trains and generates.",
         no_args_is_help=True,
@@ -17,15 +18,17 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     app.callback()(lambda: None)
-    for name in COMMANDS:
-        app.command(name)(importlib.import_module(f"{__name__}.{name.replace('-', '_')}").command)
+    for name in names:
+        module = importlib.import_module(f"{__name__}.{name.replace('-', '_')}")
+        app.command(name, context_settings=getattr(module, "CONTEXT_SETTINGS", None))(module.command)
     return app
 
 
 def main() -> None:
     """Run the command line. Bad input ends with its message and status 2, not a traceback."""
+    named = [name for name in sys.argv[1:2] if name in COMMANDS]  # the others would import torch for nothing
     try:
-        build_app()(prog_name="internal-metrics")
+        build_app(named or COMMANDS)(prog_name="internal-metrics")
     except (ValueError, OSError, ImportError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -1,0 +1,81 @@
+"""The places in torch at which a plain training loop shows itself: optimizers, scalers and compiled functions."""
+
+import functools
+import inspect
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .session import SESSION
+from .wrapping import call_after, call_before
+
+if TYPE_CHECKING:
+    from .steps import StepFollower
+
+
+class LoopFinder:
+    """Does nothing until the process builds an optimizer. Then it starts a `StepFollower`, and keeps it informed."""
+
+    def __init__(self) -> None:
+        self._follower: StepFollower | None = None
+        self._scalers: list[weakref.ref[Any]] = []
+
+    def wrap_torch(self) -> None:
+        """Called once, before the script can have imported any of these by name."""
+        call_after(torch.optim.Optimizer, "__init__", lambda optimizer, *_, **__: self._add_optimizer(optimizer))
+        call_after(torch.amp.GradScaler, "__init__", lambda scaler, *_, **__: self._scalers.append(weakref.ref(scaler)))
+        call_after(torch.amp.GradScaler, "step", self._after_scaler_step)
+        if torch.distributed.is_available():
+            call_before(torch.distributed, "destroy_process_group", self._before_destroying)
+        original = torch.compile
+
+        @functools.wraps(original)
+        def compile(*args: Any, **kwargs: Any) -> Any:
+            compiled = original(*args, **kwargs)
+            target = args[0] if args else kwargs.get("model")
+            return self._wrap_compiled(compiled) if target is not None and inspect.isfunction(compiled) else compiled
+
+        torch.compile = compile
+
+    def _add_optimizer(self, optimizer: Any) -> None:
+        if not torch.compiler.is_compiling() and (follower := self._started()):
+            with follower.contained():
+                follower.add_optimizer(optimizer)
+
+    def add_engine(self, engine: Any) -> None:
+        """A DeepSpeed engine has been built, which stands for its optimizer."""
+        if follower := self._started():
+            with follower.contained():
+                follower.add_engine(engine)
+
+    def _started(self) -> "StepFollower | None":
+        if SESSION.has_trainer or SESSION.script_has_monitor:
+            return None
+        if self._follower is None:
+            with SESSION.contained("looking for the training loop"):
+                from .steps import StepFollower
+
+                self._follower = StepFollower(self._scalers)
+                SESSION.on_displaced = self._follower.give_way
+        return self._follower if self._follower and not self._follower.closed else None
+
+    def _after_scaler_step(self, scaler: Any, optimizer: Any, *_: Any, **__: Any) -> None:
+        if self._follower is not None:
+            self._follower.after_scaler_step(optimizer)
+
+    def _before_destroying(self, group: Any = None) -> None:
+        if self._follower is not None and group in (None, torch.distributed.group.WORLD):
+            self._follower.finish()
+
+    def _wrap_compiled(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """A step must begin and end outside the graph."""
+
+        @functools.wraps(compiled)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() or self._follower is None:
+                return compiled(*args, **kwargs)
+            return self._follower.call_compiled(compiled, args, kwargs)
+
+        return call

@@ -1,0 +1,94 @@
+"""`internal-metrics run` writes the records that a monitor or a callback in the script would."""
+
+import json
+import sys
+
+import pytest
+
+from tests.autoattach import loops, trainers
+from tests.autoattach.support import CONFIG, NOTHING, free_port, run, untimed
+
+ONE_PROCESS = [
+    *("plain", "scaler", "two_optimizers", "closure", "subclass", "teacher", "held_with_its_teacher"),
+    *("forward_called_directly", "resumed", "compiled", "compiled_functions", "accelerate", "raises"),
+]
+TWO_RANKS = ["ddp", "fsdp", "deepspeed"]
+TRAINERS = ["subclass", "resumed", "lightning", "pytorch_lightning"]
+
+
+def launch(tmp_path_factory, *command):
+    folder = tmp_path_factory.mktemp("run")
+    (folder / "config.json").write_text(json.dumps(CONFIG))
+    done = run(folder, "--config", "config.json", "--", *command)
+    assert (done.returncode, NOTHING in done.stderr) == (0, False), done.stderr
+    assert done.stderr.count("goes on unwatched") == 2 * ("read_only" in command), done.stderr
+    return folder, done
+
+
+def assert_same(launched, name, status=0):
+    folder, done = launched
+    assert all(f"{name} {edited} exit status {status}" in done.stdout for edited in (False, True)), done.stderr
+    records = untimed(folder / name / "unedited")
+    assert records == untimed(folder / name / "edited")
+    assert any("grad_norm/total" in record for record in records.values())
+    return records
+
+
+@pytest.fixture(scope="module")
+def one_process(tmp_path_factory):
+    return launch(tmp_path_factory, sys.executable, "-m", loops.__name__, *ONE_PROCESS)
+
+
+@pytest.fixture(scope="module")
+def two_ranks(tmp_path_factory):
+    torchrun = ["torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return launch(tmp_path_factory, *torchrun, "-m", loops.__name__, *TWO_RANKS)
+
+
+@pytest.mark.xdist_group("one_process")
+@pytest.mark.parametrize("name", ONE_PROCESS)
+def test_a_plain_loop(one_process, name):
+    records = assert_same(one_process, name, status=int(name == "raises"))
+    assert list(records)[:-1] == {"resumed": [7, 8, 10], "raises": [1, 2]}.get(name, [1, 2, 4])
+
+
+@pytest.mark.xdist_group("two_ranks")
+@pytest.mark.parametrize("name", TWO_RANKS)
+def test_torchrun(two_ranks, name):
+    assert float(assert_same(two_ranks, name)[1]["tokens/step"]) == 2 * 16 * (2 if name == "deepspeed" else 1)
+
+
+@pytest.fixture(scope="module")
+def with_trainers(tmp_path_factory):
+    names = [*TRAINERS, "own_monitor_comes_late", "read_only", "sft"]
+    return launch(tmp_path_factory, sys.executable, "-m", trainers.__name__, *names)
+
+
+@pytest.mark.xdist_group("trainers")
+@pytest.mark.parametrize("name", TRAINERS)
+def test_a_trainer(with_trainers, name):
+    assert list(assert_same(with_trainers, name))[:-1] == ([1, 2, 3] if name != "resumed" else [1, 2, 3, 4, 5])
+
+
+@pytest.mark.xdist_group("trainers")
+def test_a_monitor_of_the_scripts_displaces_ours(with_trainers):
+    folder, done = with_trainers
+    assert "own_monitor_comes_late False exit status 0" in done.stdout, done.stderr
+    assert list(untimed(folder / "own_monitor_comes_late/unedited/out")) == [1, "history"]
+    assert "--config and --out are not used" in done.stderr
+
+
+@pytest.mark.xdist_group("trainers")
+def test_a_failure_to_attach_does_not_end_the_run(with_trainers):
+    assert "read_only False exit status 0" in with_trainers[1].stdout
+    assert "is not a folder" in with_trainers[1].stderr
+
+
+@pytest.mark.xdist_group("trainers")
+def test_the_trl_command(with_trainers):
+    folder = with_trainers[0] / "sft/edited"
+    done = run(folder, "--config", "../../config.json", "--out", "../command", "--", "trl", "sft", *trainers.SFT)
+    assert (done.returncode, done.stderr.count("internal-metrics: watching")) == (0, 1), done.stderr
+    records = untimed(folder.parent / "command")
+    assert records == untimed(folder / "out")
+    assert float(records[3]["grad_norm/total"]) > 0
