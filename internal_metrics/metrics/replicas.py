@@ -75,6 +75,13 @@ class ReplicaCheck(Check, BaseMetric):
             totals.steps[-1].add_fact(Replicas(found, stats["promised"][0] > 0, stats["paused"][0] > 0, odd))
         return iter(())
 
+    def _is_promised(self) -> bool:
+        """DiLoCo's DDP spans only some of the ranks, and a communication hook may leave gradients local."""
+        ddp, topology = self._ddp, self.context.topology
+        if ddp is None or has_communication_hook(ddp):
+            return False
+        return ddp.process_group.size() * topology.tensor.size >= topology.stage_ranks
+
     def _report(self) -> None:
         context, sample, device = self.context, self._sample, self.context.stats.device
         topology, gradients, weights = context.topology, context.gradients, sample.read("end", device)
@@ -93,7 +100,7 @@ class ReplicaCheck(Check, BaseMetric):
             squares.index_add_(0, sample.group_of(gradients.members, device)[1], gradients.squares())
         rows = torch.stack([checksums, -checksums, squares[:-1], -squares[:-1], weights.norm(dim=1), known[1]])
         self.keep_largest("", self._stage, torch.where(known[0] > 0, rows, -math.inf))
-        self.keep_largest("", "promised", self._ddp is not None and not has_communication_hook(self._ddp))
+        self.keep_largest("", "promised", self._is_promised())
         self.keep_largest("", "paused", self._paused)
         if topology.pipeline.size == 1:
             self.add("", "by rank", checksums @ known[2], topology.rank)

@@ -92,6 +92,7 @@ def detach(module):
 
 def test_a_detached_block():
     run = Run()
+    run.optimizer.zero_grad = lambda: run.model.zero_grad(set_to_none=False)  # zeros, which do not count as vanishing
     run.before = lambda step: step == 13 and detach(run.model.transformer.h[1])
     run.go(40).only("no_gradient", "transformer.h.1", 13, "detach()", "transformer.wte.weight")
     assert [run.coverage[f"checks/{kind}"] for kind in KINDS[:-1]] == [None] * 5

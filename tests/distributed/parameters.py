@@ -35,7 +35,9 @@ def watch(model, sink, **fields):
 
 def drift(folder, fault):
     model, rank, sink = Nano(), dist.get_rank(), ListSink()
-    wrapped = model if fault == "local" else nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+    group = dist.new_subgroups(1)[0] if fault == "islands" else None  # as in DiLoCo
+    options = {"gradient_as_bucket_view": True, "process_group": group}
+    wrapped = model if fault == "local" else nn.parallel.DistributedDataParallel(model, **options)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
     with watch(wrapped, sink, optimizer=optimizer, interval=2) as monitor:
         for step in range(1, 9):

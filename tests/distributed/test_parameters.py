@@ -8,7 +8,7 @@ from .ranks import launch
 pytestmark = pytest.mark.xdist_group("parameters on two ranks")
 
 DRIFTS = {"none": ([], []), "nudged": (["replica_drift"], []), "bypassed": (["replica_drift"], [])}
-DRIFTS |= {"local": ([], ["replica_drift"]), "no_sync": ([], ["replica_drift"])}
+DRIFTS |= {case: ([], ["replica_drift"]) for case in ("local", "no_sync", "islands")}
 FAULTS = {"fsdp2-none": None, "fsdp2-stale": "stale_gradients", "fsdp2-reset": "optimizer_reset"}
 FAULTS |= {"fsdp2-detached": "no_gradient", "zero2-none": None, "zero2-detached": "no_gradient"}
 FAULTS |= {"zero2-rate": "stalled_weights", "zero3-reset": "optimizer_reset"}

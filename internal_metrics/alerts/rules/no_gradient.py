@@ -11,8 +11,8 @@ from ..rule import check
 from ..sample import BuiltinSample
 
 _CUT = (
-    "Look after it for a detach(), no_grad() or .data, and for reentrant checkpointing whose input needs no gradient "
-    "(pass use_reentrant=False). If it is meant to be frozen, call requires_grad_(False)."
+    "Look for a detach(), no_grad() or .data on its output, and for reentrant checkpointing whose input needs no "
+    "gradient (pass use_reentrant=False). If it is meant to be frozen, call requires_grad_(False)."
 )
 _ADAPTER = (
     "Check that the adapter is enabled and its forward runs (a fused kernel may read only the base weight), that its "
@@ -28,7 +28,7 @@ class _Silent(NamedTuple):
     steps: int
 
 
-@check(evidence="grad_norm", explains_in_layer=("grad_vanishing", "stalled_weights"))
+@check(evidence="grad_norm", explains=("grad_vanishing",), explains_in_layer=("stalled_weights",))
 def no_gradient(sample: BuiltinSample) -> Iterator[Finding]:
     """Look for a detached path between the layer and the loss.
 
@@ -46,7 +46,7 @@ def no_gradient(sample: BuiltinSample) -> Iterator[Finding]:
         last = max(reversed(due), key=lambda found: found.one.named.stack is not None)
         named, blocks = last.one.named, list(dict.fromkeys(found.one.named.place for found in due))
         is_adapter = all(found.one.named.is_adapter for found in due)
-        text = f"{_describe(due)}, in {last.steps} steps in which the layer ran"
+        text = f"{_describe(due)} in {last.steps} steps in which the layer ran"
         text += f". The first such layer is {blocks[0]}" if len(blocks) > 1 else ""
         is_in_part = all(found.one.named.part == named.part for found in due)
         layer = (named.part if is_in_part else None) or named.place
@@ -114,7 +114,8 @@ def _classify(
             if learners.isdisjoint(blocks):  # a second stack may be a teacher, or a tower that is fed a dummy input
                 is_fault = len(stacks) == 1 or (named.is_adapter and not one.has_gradient)
             else:  # the output of a stack's last layers may be unused
-                is_fault = not learners.isdisjoint(blocks[blocks.index(named.block) :]) or len(stacks) == 1
+                was_meant = len(stacks) == 1 and (named.is_adapter or one.last_gradient > 0)
+                is_fault = was_meant or not learners.isdisjoint(blocks[blocks.index(named.block) :])
         else:
             is_whole_part = named.part is not None and named.part not in learners
             is_fault = (is_whole_part or named.is_adapter) and not has_idle_stack and _has_run(sample, named.part)
@@ -130,6 +131,6 @@ def _adapted_layer(named: Named) -> str:
 
 
 def _has_run(sample: BuiltinSample, part: str | None) -> bool:
-    """A block may skip its cross-attention. Such a layer has no attention statistics, while others do."""
+    """A block may skip its cross-attention, which then has no statistics."""
     attended = sample.scalars.get("attn_max_lse", {})
     return part is None or part in attended or "cross" not in part.lower()

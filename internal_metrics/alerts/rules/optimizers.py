@@ -31,4 +31,4 @@ def optimizer_reset(sample: BuiltinSample) -> Iterator[Finding]:
     if (lost := sample.fact(MomentsLost)) is not None:
         had = ", though it had them when the checkpoint was saved" if lost.was_saved else ""
         text = f"{lost.optimizer} has no moments after the resume from step {lost.step - 1}{had}, so its first "
-        yield Finding(None, 0, 0, f"{text}updates of all its parameters have the wrong size", since=lost.step)
+        yield Finding(None, 0, 0, f"{text}updates have the wrong size in every layer", since=lost.step)
