@@ -20,7 +20,6 @@ from .check import Check
 
 MOST_OPTIMIZERS = 4
 _CANDIDATES = 16
-_WITNESSES = 2
 
 
 class CarryOverCheck(Check, BaseMetric):
@@ -103,7 +102,7 @@ class CarryOverCheck(Check, BaseMetric):
         return iter(())
 
     def _choose_witnesses(self) -> None:
-        """The smallest of a few that are spread over each optimizer."""
+        """A small matrix from each half of each optimizer."""
         self._witnesses, self._reason = [], None
         for optimizer in holders(self.context.training.optimizers)[:MOST_OPTIMIZERS]:
             spread = [
@@ -112,8 +111,10 @@ class CarryOverCheck(Check, BaseMetric):
                 for parameter in group["params"][:: len(group["params"]) // _CANDIDATES + 1]
                 if parameter.requires_grad and parameter.is_leaf
             ]
-            spread.sort(key=lambda parameter: (parameter.grad is None, parameter.ndim < 2, parameter.numel()))
-            self._witnesses.append(spread[:_WITNESSES])
+            halves = filter(None, (spread[: len(spread) // 2], spread[len(spread) // 2 :]))
+            self._witnesses.append(
+                [min(half, key=lambda p: (p.grad is None, p.ndim < 2, p.numel())) for half in halves]
+            )
         if any(member.shard.parameter is None for member in self.context.parameters.everything()[:_CANDIDATES]):
             self._witnesses, self._reason = [], "the engine keeps the gradients in flat buffers of its own"
 

@@ -4,6 +4,7 @@ Each part of a layer folds its sampled weights, with fixed signs, into a few hun
 shards and keeps distances, so ‖w − w₀‖ is that between two sketches, and only the first needs to be saved.
 """
 
+import array
 import base64
 import math
 import struct
@@ -194,7 +195,7 @@ def _apart(start: _Start, sketch: Tensor) -> float:
 
 
 def _tensor(values: list[float]) -> Tensor:
-    return torch.tensor(values, dtype=torch.float64, device="cpu")
+    return torch.frombuffer(array.array("d", values), dtype=torch.float64)
 
 
 def _encode(values: list[float], code: str) -> str:

@@ -10,7 +10,7 @@ import torch
 from ..distributed.shards import Shard
 from ..distributed.statistics import Merge, upload
 from ..hooks.compat.libraries import has_communication_hook
-from ..model.sample import WeightSample
+from ..model.sample import WIDTH, WeightSample
 from ..steps.parameters import Copies, Named, Replicas
 from .base import BaseMetric, Context, Slot, Totals, Values
 from .check import Check
@@ -95,7 +95,9 @@ class ReplicaCheck(Check, BaseMetric):
             shard.copies == topology.world and not split for shard, split in zip(firsts, may_be_split, strict=True)
         ]
         known = upload([*compared, *may_be_split, *everywhere], device).view(3, -1)
-        checksums, squares = (weights * sample.signs(device)).sum(1), weights.new_zeros(len(weights) + 1)
+        # Signs alone could cancel a shift of all elements. These factors cannot, and their RMS is 1.
+        factors = torch.arange(1, WIDTH + 1, dtype=torch.float64, device=device).sin_().mul_(math.sqrt(2))
+        checksums, squares = (weights * sample.signs(device) * factors).sum(1), weights.new_zeros(len(weights) + 1)
         if gradients.was_read:
             squares.index_add_(0, sample.group_of(gradients.members, device)[1], gradients.squares())
         rows = torch.stack([checksums, -checksums, squares[:-1], -squares[:-1], weights.norm(dim=1), known[1]])
@@ -103,7 +105,7 @@ class ReplicaCheck(Check, BaseMetric):
         self.keep_largest("", "promised", self._is_promised())
         self.keep_largest("", "paused", self._paused)
         if topology.pipeline.size == 1:
-            self.add("", "by rank", checksums @ known[2], topology.rank)
+            self.add("", "by rank", (checksums * known[2]).sum(), topology.rank)
 
 
 def _has_copies(shard: Shard) -> bool:

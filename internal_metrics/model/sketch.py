@@ -43,6 +43,12 @@ class Reading(NamedTuple):
     """What `EffectiveWeights.read` gave."""
 
 
+class _Plan(NamedTuple):
+    scales: list[float]
+    factors: Tensor
+    parts: Tensor
+
+
 class Sketcher:
     """Where LoRA's factors are sharded, the caller sums `Reading.factors` over ranks for the `lora_` methods."""
 
@@ -80,7 +86,7 @@ class Sketcher:
             f"{groups[base].named.name} {number - self._bases.index(base)}" for number, base in enumerate(self._bases)
         )
         self._lora_signs = signs(names, self._lora.side**2) if self._lora else None
-        self._uploaded: dict[tuple[str, torch.device], tuple[object, Tensor]] = {}
+        self._plans: dict[str, _Plan] = {}
 
     def read(self, phase: str, device: torch.device) -> Reading:
         """The weights as they are now."""
@@ -103,7 +109,7 @@ class Sketcher:
         """[parts, width]: this rank's term of a sum over all."""
         rows, sample = reading.rows, self.sample
         scales = [math.sqrt(weight) / copies for weight, copies in zip(sample.rows.weights, sample.copies, strict=True)]
-        sketches = self._folded("groups", rows * sample.signs(rows.device), scales, self._part_of[: len(rows)], width)
+        sketches = self._folded("groups", rows, sample.signs(rows.device), scales, width)
         if self._lora is None or self._is_sharded:
             return sketches
         return sketches + self.lora_sketches(reading.factors, width) / self._stage_ranks
@@ -121,9 +127,8 @@ class Sketcher:
         """What the LoRA layers add to `sketches`."""
         assert self._lora is not None
         assert self._lora_signs is not None
-        rows = self._lora.effective(factors) * self._upload("signs", self._lora_signs, factors.device, torch.int8)
         scales = [math.sqrt(weight) for weight in self._lora_weights()]
-        return self._folded("lora", rows, scales, self._part_of[len(self.sample.groups) :], width)
+        return self._folded("lora", self._lora.effective(factors), self._lora_signs, scales, width)
 
     def lora_squares(self, before: Tensor, now: Tensor) -> Tensor:
         """What the LoRA layers add to `squares`."""
@@ -136,24 +141,19 @@ class Sketcher:
         groups = (self.sample.groups[base] for base in self._bases)
         return [w * len(group.places) / len(group.sampled) for w, group in zip(self._lora.weights, groups, strict=True)]
 
-    def _folded(self, kind: str, rows: Tensor, scales: list[float], parts: list[int], width: int) -> Tensor:
+    def _folded(self, kind: str, rows: Tensor, row_signs: Tensor, scales: list[float], width: int) -> Tensor:
+        """Multiply each row by its signs and its scale, cut it into pieces of `width`, and add them to its part."""
+        device, plan = rows.device, self._plans.get(kind)
+        if plan is None or plan.scales != scales or plan.factors.device != device:
+            parts = self._part_of[: len(rows)] if kind == "groups" else self._part_of[-len(rows) :]
+            on_device = upload(row_signs, device, torch.int8) if row_signs.is_cpu else row_signs
+            factors = on_device * upload(scales, device)[:, None]
+            plan = self._plans[kind] = _Plan(scales, factors, upload(parts, device, torch.int64))
+        rows = rows * plan.factors
         if rest := -rows.shape[1] % width:
             rows = functional.pad(rows, (0, rest))
-        folded = rows.view(len(rows), -1, width).sum(1) * self._upload(f"{kind} scales", scales, rows.device)[:, None]
-        index = self._upload(f"{kind} parts", parts, rows.device, torch.int64)
-        return rows.new_zeros(len(self.parts) + 1, width).index_add_(0, index, folded)[:-1]  # the last is of no part
-
-    def _upload(
-        self,
-        name: str,
-        values: list[float] | list[int] | Tensor,
-        device: torch.device,
-        dtype: torch.dtype = torch.float64,
-    ) -> Tensor:
-        key, held = None if isinstance(values, Tensor) else values, self._uploaded.get((name, device))
-        if held is None or held[0] != key:
-            held = self._uploaded[name, device] = key, upload(values, device, dtype)
-        return held[1]
+        sketches = rows.new_zeros(len(self.parts) + 1, width)  # the last is of no part
+        return sketches.index_add_(0, plan.parts, rows.view(len(rows), -1, width).sum(1))[:-1]
 
     def _find_parts(self, unknown: str) -> list[Part]:
         groups, side = self.sample.groups, self._lora.side if self._lora else 0

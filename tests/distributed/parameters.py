@@ -16,7 +16,7 @@ from ..adapters import zero
 from ..support import ListSink
 from ..toys import Block, Nano, tokens
 
-STEPS = 20
+STEPS = 16
 
 
 def loss(model, step, rank=0):
@@ -57,17 +57,17 @@ def sharded(model):
 
 
 def fault(folder, engine, kind):
-    model, sink = Nano(), ListSink()
+    model, sink = Nano(width=8), ListSink()
     if kind == "detached":
         model.transformer.h[0].register_forward_hook(lambda _, args, output: output.detach().requires_grad_())
     model = sharded(model) if engine == "fsdp2" else model
     optimizer = torch.optim.AdamW(model.parameters(), 0.0 if kind == "rate" else 1e-5)
     if engine != "fsdp2":
         model = zero.initialize(model, optimizer, int(engine[-1]), **zero.PRECISIONS["bf16"])
-    with watch(model, sink, optimizer=optimizer) as monitor:
+    with watch(model, sink, optimizer=optimizer, interval=8) as monitor:
         if kind == "reset":
             monitor.load_state_dict({"step": 9})
-        for step in range(1 if kind == "reset" else STEPS):
+        for step in range({"reset": 1, "rate": 24}.get(kind, STEPS)):
             with monitor.step():
                 value = loss(model, step, dist.get_rank())
                 if engine == "fsdp2":
