@@ -102,7 +102,7 @@ class CarryOverCheck(Check, BaseMetric):
         return iter(())
 
     def _choose_witnesses(self) -> None:
-        """A small matrix from each half of each optimizer."""
+        """A small matrix from each end of each optimizer, so that backward reaches one."""
         self._witnesses, self._reason = [], None
         for optimizer in holders(self.context.training.optimizers)[:MOST_OPTIMIZERS]:
             spread = [
@@ -111,10 +111,8 @@ class CarryOverCheck(Check, BaseMetric):
                 for parameter in group["params"][:: len(group["params"]) // _CANDIDATES + 1]
                 if parameter.requires_grad and parameter.is_leaf
             ]
-            halves = filter(None, (spread[: len(spread) // 2], spread[len(spread) // 2 :]))
-            self._witnesses.append(
-                [min(half, key=lambda p: (p.grad is None, p.ndim < 2, p.numel())) for half in halves]
-            )
+            ends = filter(None, (spread[: len(spread) // 2], spread[len(spread) * 3 // 4 :]))
+            self._witnesses.append([min(end, key=lambda p: (p.grad is None, p.ndim < 2, p.numel())) for end in ends])
         if any(member.shard.parameter is None for member in self.context.parameters.everything()[:_CANDIDATES]):
             self._witnesses, self._reason = [], "the engine keeps the gradients in flat buffers of its own"
 
