@@ -1,4 +1,4 @@
-"""Lone spikes of the gradient norm, before the run knows its own extremes."""
+"""Spikes that come before the run knows its own extremes."""
 
 import math
 
@@ -25,3 +25,10 @@ def test_a_spike_that_ends_in_a_nan_is_not_harmless():
     losses, norms = noisy(2, 100), noisy(1, 100)
     norms[49:51], losses[59:64] = [500.0, math.nan], [6.0] * 5
     assert brief(judge(series(losses, norms))[0]) == [("grad_spike", 50), ("nonfinite", 51)]
+
+
+def test_a_gentle_first_fall_does_not_pass_for_noise():
+    losses = [(3 + 2 * 0.92**n) * factor for n, factor in enumerate(noisy(1, 80, 0.03))]
+    assert judge(series(losses)) == ([], [])
+    losses[44:48] = [5.0] * 4
+    assert brief(judge(series(losses))[0]) == [("loss_spike", 45)]

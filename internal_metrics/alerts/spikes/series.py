@@ -7,7 +7,7 @@ WINDOW = 64
 _FEWEST, _TRUSTED = 5, 20
 _FASTEST_FADE, _SLOWEST_FADE = 30, 5000
 _SIGMAS_BETWEEN_DECILES = 2.56
-_STEEP_FALL = 2
+_STEEP_FALL, _CLEAR_FALL_SIGMAS = 2, 3
 
 
 class Usual(NamedTuple):
@@ -34,9 +34,8 @@ class Series:
         """None until there are enough values to judge by."""
         if (size := len(self.recent)) < _FEWEST:
             return None
-        ordered, tenth = sorted(self.recent), size // 10
-        noise = (ordered[-1 - tenth] - ordered[tenth]) / _SIGMAS_BETWEEN_DECILES
-        return Usual(ordered[size // 2], noise, max(1.0, _TRUSTED / size))
+        ordered = sorted(self.recent)
+        return Usual(ordered[size // 2], _noise(ordered), max(1.0, _TRUSTED / size))
 
     def add(self, value: float) -> None:
         self.recent.append(value)
@@ -50,9 +49,15 @@ class Series:
         if half < _TRUSTED or self.count > 2 * WINDOW:
             return
         older, newer = sorted(self.recent[:half]), sorted(self.recent[half:])
-        if older[half // 2] > _STEEP_FALL * newer[-1 - half // 10] > 0:
+        is_clear = older[half // 2] - newer[half // 2] > _CLEAR_FALL_SIGMAS * _noise(newer)
+        if is_clear or older[half // 2] > _STEEP_FALL * newer[-1 - half // 10] > 0:
             del self.recent[:half]
 
     def accept(self, extreme: float) -> None:
         """Count an extreme as part of healthy training."""
         self.peak = max(self.peak, extreme)
+
+
+def _noise(ordered: list[float]) -> float:
+    tenth = len(ordered) // 10
+    return (ordered[-1 - tenth] - ordered[tenth]) / _SIGMAS_BETWEEN_DECILES
