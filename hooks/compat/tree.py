@@ -1,35 +1,50 @@
-"""A module's tables of children and parameters, and a parameter's of hooks. Reading them directly is much faster."""
+"""Quick ways through tens of thousands of modules and parameters, where torch's public ones take seconds."""
 
-from collections.abc import Iterable, Mapping
+import itertools
+import operator
+from typing import Any
 
+import torch
 from torch import Tensor, nn
+
+_HOOK_TABLES = operator.attrgetter("_post_accumulate_grad_hooks"), operator.attrgetter("_backward_hooks")
 
 
 class ModuleTree:
-    """Which children each module of a model had when this was made."""
+    """A model's modules as they were when this was made."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._modules = list(model.modules())
-        self._children = self._list_children()
+        self._attributes = list(map(vars, model.modules()))
+        self._children = self._entries("_modules")
 
     def has_changed(self) -> bool:
         """Whether a module has been added, removed or replaced since."""
-        return self._list_children() != self._children
+        return self._entries("_modules") != self._children
 
-    def _list_children(self) -> list[nn.Module | None]:
-        return [child for module in self._modules if module._modules for child in module._modules.values()]
+    def parameters(self) -> list[Any]:
+        """What they hold now. A tied parameter is there once for each, and none is gathered under ZeRO-3."""
+        return [parameter for parameter in self._entries("_parameters") if parameter is not None]
+
+    def _entries(self, table: str) -> list[Any]:
+        tables = filter(None, map(operator.itemgetter(table), self._attributes))
+        return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), tables)))
 
 
-def parameter_table(module: nn.Module) -> Mapping[str, nn.Parameter | None]:
-    """A module's own parameters by name. Use `get` and `items`: under ZeRO-3, indexing it may gather the parameter."""
-    return module._parameters
-
-
-def with_gradient_hooks(parameters: Iterable[Tensor]) -> list[Tensor]:
+def with_gradient_hooks(parameters: list[Tensor]) -> list[Tensor]:
     """Those parameters on whose gradient somebody has registered a hook."""
-    return [p for p in parameters if p._post_accumulate_grad_hooks or p._backward_hooks]
+    return [parameter for table in _HOOK_TABLES for parameter in itertools.compress(parameters, map(table, parameters))]
 
 
 def version_of(tensor: Tensor) -> int:
     """A number that grows with each change in place, unless that goes through `.data`."""
     return tensor._version
+
+
+def local_part(dtensor: Any) -> Tensor:
+    """`to_local()` without its autograd node."""
+    return dtensor._local_tensor
+
+
+def flattened(tensors: list[Tensor]) -> Tensor:
+    """The tensors' elements end to end, without a Python object for each."""
+    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[attr-defined,unused-ignore]

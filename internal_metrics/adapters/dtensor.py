@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..distributed.shards import Gradient, Shard, shape_of
 from ..distributed.topology import Topology
+from ..hooks.compat.tree import local_part
 from .base import Adapter
 
 
@@ -23,17 +23,16 @@ class _DTensorShard(Shard):
 
     @property
     def values(self) -> Tensor:
-        with torch.no_grad():
-            return self.source.to_local()
+        return local_part(self.source)
 
     def gradient(self) -> Gradient | None:
         grad = self.parameter.grad
         if grad is None:
             return None
         if grad.placements == self.parameter.placements:
-            return Gradient(grad.to_local(), self.copies)
+            return Gradient(local_part(grad), self.copies)
         partial = any(place.is_partial() for place in grad.placements)
-        return Gradient(grad.to_local(), self.copies * _pieces(self.parameter) / _pieces(grad), partial)
+        return Gradient(local_part(grad), self.copies * _pieces(self.parameter) / _pieces(grad), partial)
 
 
 def dtensor_shard(parameter: Any, topology: Topology) -> Shard:

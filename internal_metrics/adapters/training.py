@@ -8,7 +8,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..distributed.shards import Shard, Shards, whole_shard
+from ..distributed.shards import Gradient, Shard, Shards, whole_shard
 from ..distributed.topology import Topology, find_topology
 from ..hooks.compat.autograd import after_backward, before_clipping, in_backward
 from ..hooks.compat.patching import never_compiled_alone
@@ -178,11 +178,11 @@ class Training:
 
     def gradient_reader(self) -> GradientReader:
         """A function from a trainable shard to its gradient, which is left where it lies."""
-        return _first(adapter.gradient_reader() for adapter in self._adapters) or (lambda shard: shard.gradient())
+        return _first(adapter.gradient_reader() for adapter in self._adapters) or own_gradient
 
     def loss_scales(self) -> LossScales:
         """A function from a parameter to the factor that is on its gradient now."""
-        return _first(adapter.loss_scales() for adapter in self._adapters) or (lambda _: 1.0)
+        return _first(adapter.loss_scales() for adapter in self._adapters) or no_loss_scale
 
     @property
     def scales_loss(self) -> bool:
@@ -275,6 +275,16 @@ class Training:
         if self._listener is not None and not is_capturing():
             self.gradients_were_read()
             self._listener.gradients_final()
+
+
+def own_gradient(shard: Shard) -> Gradient | None:
+    """The `gradient_reader` where no engine keeps gradients apart."""
+    return shard.gradient()
+
+
+def no_loss_scale(_: Any) -> float:
+    """The `loss_scales` where nothing scales the loss."""
+    return 1.0
 
 
 def _first(answers: Iterable[Answer | None]) -> Answer | None:

@@ -23,6 +23,8 @@ class _Plan(NamedTuple):
 
     shards: Shards
     read: list[Shard]
+    parameters: list[Tensor] | None
+    """The same as tensors, if each is simply its parameter. That spares a call for each of very many."""
     sums: WeightedSums[tuple[str, str]]
     elements: dict[tuple[str, str], float]
 
@@ -59,7 +61,7 @@ class Weights(BaseMetric):
 
     def begin_step(self) -> None:
         plan, device = self._current_plan(), self.context.stats.device
-        squares = sums_of_squares([shard.values for shard in plan.read], device)
+        squares = sums_of_squares(plan.parameters or [shard.values for shard in plan.read], device)
         for (family, layer), total in plan.sums(squares).items():
             self.add(layer, family, total)
             self.add(layer, f"{family} elements", plan.elements[family, layer])
@@ -96,7 +98,8 @@ class Weights(BaseMetric):
             terms = {key: [(index[shard], 1 / shard.copies) for shard in group] for key, group in groups.items()}
             elements = {key: sum(s.values.numel() / s.copies for s in group) for key, group in groups.items()}
             sums = WeightedSums(terms, self.context.stats.device)
-            self._plan = _Plan(shards, list(used), sums, elements)
+            plain = [shard.source for shard in used] if all(type(shard) is Shard for shard in used) else None
+            self._plan = _Plan(shards, list(used), plain, sums, elements)
         return self._plan
 
     def _is_quantized(self, layer: str) -> bool:

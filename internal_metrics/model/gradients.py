@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..adapters.training import Training
+from ..adapters.training import Training, no_loss_scale, own_gradient
+from ..distributed.shards import Shard
 from ..distributed.statistics import upload
 from ..hooks.compat.tree import version_of, with_gradient_hooks
 from ..hooks.types import Unreadable
@@ -47,12 +48,15 @@ class StepGradients:
         """Cleared once a loop is seen to change or clear its gradients before clipping or the optimizer."""
         self._position_of: dict[int, int] = {}
         self._trainable: list[int] = []
+        self._plain: list[Any] | None = None  # the parameters, if each simply has its gradient in `.grad`
         self._index: tuple[list[int], Tensor] | None = None
         self._handles: list[Any] = []
         self.release()
 
-    def begin_step(self) -> None:
-        """Somebody's hook on a parameter may use up its gradient, so note which of those backward reaches."""
+    def begin_step(self, is_fresh: bool) -> None:
+        """`is_fresh`: whether the parameters have just been refreshed."""
+        self._is_fresh = is_fresh
+        # Somebody's hook on a parameter may use up its gradient, so note which of those backward reaches.
         for parameter in () if self._training.engine_finishes else with_gradient_hooks(self._parameters.tensors):
             if parameter.requires_grad:
                 self._handles.append(parameter.register_hook(functools.partial(_note, self._reached, parameter)))
@@ -70,7 +74,7 @@ class StepGradients:
         self._readings: list[_Reading] = []
         self._applied: list[tuple[int, Any]] = []  # for each optimizer's step, the readings before it
         self._witnesses: _Reading | None = None
-        self._began = False
+        self._began = self._is_fresh = False
         self._result: tuple[Tensor, list[bool]] | None = None
 
     def read(self) -> None:
@@ -128,11 +132,14 @@ class StepGradients:
         if self._began:
             return
         self._began = True
-        self._parameters.refresh()  # a callback may have unfrozen a layer since the step began
+        # A callback may have unfrozen a layer since the step began.
+        (self._parameters.refresh_trainable if self._is_fresh else self._parameters.refresh)()
         if (members := self._parameters.everything()) is not self.members:
             self.members, self.copies, self._index = members, [member.shard.copies for member in members], None
             self._position_of = {id(member.shard.parameter): position for position, member in enumerate(members)}
             self._trainable = [position for position, member in enumerate(members) if member.shard.trainable]
+            is_plain = all(type(member.shard) is Shard for member in members)
+            self._plain = [member.shard.parameter for member in members] if is_plain else None
 
     def _positions(self, optimizer: Any) -> list[int]:
         ids = (id(parameter) for group in optimizer.param_groups for parameter in group["params"])
@@ -151,6 +158,11 @@ class StepGradients:
 
     def _take(self, positions: list[int]) -> list[_Reading]:
         read, scale_of = self._training.gradient_reader(), self._training.loss_scales()
+        if self._plain is not None and read is own_gradient and scale_of is no_loss_scale:  # five times as fast
+            grads = [self._plain[position].grad for position in positions]
+            found = [position for position, grad in zip(positions, grads, strict=True) if grad is not None]
+            tensors = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads if grad is not None]
+            return [_Reading(found, sums_of_squares(tensors, self.device))] if found else []
         device, members, copies = self.device, self.members, self.copies
         by_scale: dict[Tensor | float, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
         for position in positions:

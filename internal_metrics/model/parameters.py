@@ -12,7 +12,7 @@ from ..adapters.training import Training
 from ..config import MetricsConfig
 from ..distributed.shards import Shard, Shards
 from ..distributed.topology import Topology
-from ..hooks.compat.tree import parameter_table
+from ..hooks.compat.tree import ModuleTree
 from ..hooks.discovery.layers import Layers
 from ..hooks.discovery.wrappers import named_modules, unadapted
 
@@ -38,13 +38,13 @@ class Parameters:
         routers = {name: router.module for name, router in layers.routers.items()}
         groups = {**layers.blocks, **layers.attentions, **layers.attention_parents, **routers, **layers.mlps}
         self._modules: dict[nn.Module, list[tuple[nn.Module, bool]]] = {}
-        self._all_modules = list(layers.root.modules())
+        self._tree = ModuleTree(layers.root)
         self._find_shards()
         self.groups = {name: module for name, module in groups.items() if config.watches(name) and self.of(module)}
 
     def refresh(self, *, force: bool = False) -> None:
         """Find the shards anew if a parameter has been added, replaced, frozen, unfrozen, resized, cast or moved."""
-        held = self._held()
+        held = self._tree.parameters()
         if (
             force
             or len(held) != len(self.tensors)
@@ -53,8 +53,10 @@ class Parameters:
         ):
             self._find_shards()
 
-    def _held(self) -> list[Any]:
-        return [p for module in self._all_modules for p in parameter_table(module).values() if p is not None]
+    def refresh_trainable(self) -> None:
+        """A quicker `refresh`, for when nothing but freezing or unfreezing can have happened since the last."""
+        if list(map(_PROPERTIES[0], self.tensors)) != self._described[0]:
+            self._find_shards()
 
     def _describe(self, held: list[Any]) -> list[list[object]]:
         """In flat lists, since a tuple for each of many parameters would keep the garbage collector busy."""
@@ -64,7 +66,7 @@ class Parameters:
         self.shards: Shards = self._training.local_shards(self._topology, self.experts)
         """Replaced, and never changed, when `refresh` finds them anew."""
         self._members: dict[nn.Module | None, list[Member]] = {}
-        self.tensors = self._held()
+        self.tensors = self._tree.parameters()
         """What the modules hold. A tied parameter is there once for each."""
         self._described = self._describe(self.tensors)
         self.device = self._find_device()

@@ -120,7 +120,7 @@ class Collector:
         for metric in metrics.running(metrics.all):
             metrics.guard(metric, "", metric.begin_step)
         if metrics.running(metrics.gradient_readers):
-            self._for_gradients(context.gradients.begin_step)
+            self._for_gradients(context.gradients.begin_step, sampled)
             self._for_gradients(context.training.watch_gradients, self)
 
     def observe(self, event: events.Event) -> None:
