@@ -67,6 +67,8 @@ def _read_megatron(
     given = by_name(names, args, kwargs)
     padding, labels, loss_mask = given.pop("padding_mask", None), given.get("labels"), given.get("loss_mask")
     given["key_padding_mask"] = padding
+    if getattr(given.get("attention_mask"), "ndim", 0) == 4:  # it hides the future and other documents, never a pad
+        given["attention_mask"] = None
     given["cu_seqlens"] = getattr(given.get("packed_seq_params"), "cu_seqlens_q", None)
     if labels is not None and loss_mask is not None and loss_mask.shape == labels.shape:
         given["labels"] = labels.masked_fill(loss_mask == 0, -100)
