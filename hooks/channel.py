@@ -52,7 +52,7 @@ class _Thread(threading.local):
         self.watch: Any = None  # the innermost open `Watch`
         self.lifted: list[tuple[object, Any]] = []  # watches that a `FastPathSite` has closed for a while
         self.latest_batch: Batch | None = None
-        self.runs_replica = False  # whether DataParallel has started this thread
+        self.is_worker = False  # whether DataParallel or the loop has given this thread a part of the step
 
 
 class Channel:
@@ -68,6 +68,8 @@ class Channel:
         """The thread that takes the steps."""
         self.saw_other_thread = False
         """Whether another has run the model with gradients in this step."""
+        self.trains_elsewhere = False
+        """Set once a step has shown that the loop hands its forward passes to other threads."""
         self.batches: dict[int, Batch] = {}
         """This step's, by the number in their handle."""
         self.saw_evaluation_with_gradients = False
@@ -89,9 +91,9 @@ class Channel:
         """Whether this thread works for the step. One that runs the model for its own ends, an actor's say, doesn't."""
         if self.owner == threading.get_ident() or in_backward():  # a GPU's backward pass has threads of its own
             return True
-        self.thread.runs_replica |= is_replica(module)
-        self.saw_other_thread |= not self.thread.runs_replica and torch.is_grad_enabled()
-        return self.thread.runs_replica
+        self.thread.is_worker |= is_replica(module) or (self.trains_elsewhere and torch.is_grad_enabled())
+        self.saw_other_thread |= not self.thread.is_worker and torch.is_grad_enabled()
+        return self.thread.is_worker
 
     def contain(self, lost: tuple[type, ...], layer: str, error: Exception) -> None:
         """The outermost guard. It raises only a signal handler's exception, or `error` if the observer is strict."""

@@ -31,7 +31,10 @@ from .site import Hook, Site, Watch
 from .types import Unreadable, Wanted
 
 _KEYS = itertools.count(-1, -1)
-_OTHER_THREAD = "the model ran only on another thread than the step's, which is not measured. Take the step there"
+_OTHER_THREAD = (
+    "the model ran only on another thread than the step's, so this step was not measured. From now on, any thread that "
+    "runs it with gradients is"
+)
 _LEFT_OUT = (
     "torch.compile could not trace the hooks of some layers ({error}), so it compiled them without, and their "
     "metrics are absent: see coverage()"
@@ -189,6 +192,7 @@ class Tracer:
         if channel.saw_evaluation_with_gradients and not batches:
             channel.advise("the model is in evaluation mode, so its forward pass is not measured. Call model.train()")
         elif channel.saw_other_thread and not channel.saw_forward:
+            channel.trains_elsewhere = True
             channel.advise(_OTHER_THREAD)
         if any(batch.mask_is_ambiguous for batch in innermost):
             channel.advise(UNKNOWN_MASK)

@@ -128,18 +128,16 @@ class Reducer:
         return tensor.item()
 
     def _pack(self, layout: Layout, stats: Stats, sizes: dict[Key, int]) -> Tensor:
-        known = [0.0] * layout.end
-        known[layout.sums_end : layout.maxima_end] = [-math.inf] * (layout.maxima_end - layout.sums_end)
-        for key, size in sizes.items():
-            known[layout.lengths[key]] = size
-        for key, number in stats.numbers.items():
-            known[layout.starts[key]] = number
+        known = torch.zeros(layout.end, dtype=torch.float64, device="cpu")
+        known[layout.sums_end : layout.maxima_end] = -math.inf
+        numbers: dict[int, float] = {layout.lengths[key]: size for key, size in sizes.items()}
+        numbers |= {layout.starts[key]: number for key, number in stats.numbers.items()}
+        known[list(numbers)] = known.new_tensor(list(numbers.values()))
         buffer = upload(known, stats.device)
         for largest in (False, True):
             keys = [key for key in stats.tensors if (key.merge is Merge.MAX) == largest]
             if keys:
-                places = [place for key in keys for place in range(layout.starts[key], layout.starts[key] + sizes[key])]
-                index = upload(places, stats.device, torch.int64)
+                index = upload(_spans([(layout.starts[key], sizes[key]) for key in keys]), stats.device, torch.int64)
                 values = torch.cat([buffer[:0], *(stats.tensors[key] for key in keys)])  # the first makes it float64
                 held = buffer[index]
                 buffer[index] = torch.maximum(held, values) if largest else held + values
@@ -147,6 +145,14 @@ class Reducer:
         maxima = buffer[layout.sums_end : layout.maxima_end]
         maxima.copy_(torch.where(maxima.isnan(), math.inf, maxima.clamp(max=_LARGEST)))
         return buffer
+
+
+def _spans(spans: list[tuple[int, int]]) -> Tensor:
+    """On the host, all places in some (start, size) spans."""
+    starts, sizes = torch.tensor(spans, device="cpu").unbind(1)
+    count = sum(size for _, size in spans)
+    shifts = (starts - sizes.cumsum(0) + sizes).repeat_interleave(sizes, output_size=count)
+    return shifts + torch.arange(count, device="cpu")
 
 
 def _decode(value: float) -> float:

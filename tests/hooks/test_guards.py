@@ -150,13 +150,14 @@ def test_another_thread_is_not_measured_and_keeps_no_mode(gradients):
 def test_a_step_whose_model_ran_only_elsewhere_says_so_unless_it_was_a_replica():
     model = Nano(layers=1)
     for module, is_replica in ((model, False), (model._replicate_for_data_parallel, True)):
-        with warnings.catch_warnings(record=True) as said, Monitor(model) as monitor:
+        with warnings.catch_warnings(record=True) as said, Monitor(model, interval=1) as monitor:
             warnings.simplefilter("always")
-            with monitor.step():
-                thread = threading.Thread(target=module() if is_replica else module, args=(tokens(),))
-                thread.start()
-                thread.join()
-            assert monitor.latest()["scalars"].get("tokens/step", 0) == 16 * is_replica
+            for expected in (16 * is_replica, 16):
+                with monitor.step():
+                    thread = threading.Thread(target=module() if is_replica else module, args=(tokens(),))
+                    thread.start()
+                    thread.join()
+                assert monitor.latest()["scalars"].get("tokens/step", 0) == expected
         assert any("another thread" in str(warning.message) for warning in said) != is_replica
 
 

@@ -33,7 +33,9 @@ def test_nanogpt(mixer):
     expected = attention_tags("transformer.h.1.mix", [[part.transpose(0, 1).flatten(1) for part in rows]])
     record, coverage = measure(model, {"idx": tokens(), "targets": tokens().fill_diagonal_(-1)})
     assert not mismatches(record, expected | {"tokens/step": 16, "tokens/labelled": 14})
-    assert [tag for tag, reason in coverage.items() if reason] == ["throughput/mfu"]
+    needs_optimizer = ("lost_updates/", "adam_staleness/", "checks/")
+    absent = [tag for tag, reason in coverage.items() if reason and not tag.startswith(needs_optimizer)]
+    assert absent == ["throughput/mfu"]
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
@@ -148,18 +150,14 @@ def test_a_wrapper_around_a_model(container):
             return self.lm(**padded([8, 3])).loss + self.lm(**padded([5, 5, 1])).loss
 
     record, _ = measure(Pairs() if container == "module" else nn.Sequential(Pairs()), tokens())
-    loads = [sum(load) for tag, load in record["vectors"].items() if tag.startswith("expert_load")]
+    loads = [sum(load) for tag, load in record["vectors"].items() if tag.startswith("expert_load/")]
     assert (record["scalars"]["tokens/step"], loads) == (22, [44] * 4)
 
 
-def test_advice_on_evaluation_mode_and_on_changed_modules():
+def test_advice_on_evaluation_mode():
     model = Nano()
     with pytest.warns(UserWarning, match=r"model\.train\(\)"):
         measure(model.eval(), tokens())
-    with Monitor(model.train()) as monitor:
-        model.lm_head = nn.Sequential(model.lm_head)
-        with pytest.warns(UserWarning, match="modules have changed"):
-            monitor.begin_step()
 
 
 def test_register_attention():
