@@ -2,24 +2,29 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..distributed.statistics import Merge
+from ..distributed.statistics import Merge, upload
 from ..hooks.compat.dispatch import unobserved
 from ..hooks.compat.patching import never_compiled_alone
+from ..hooks.compat.tree import version_of
 from ..hooks.cuda_graphs import is_capturing
 from ..hooks.events import OutputEvent
+from ..model.norms import as_statistic
 from ..model.optimized import holders
-from ..steps.parameters import Carried
+from ..model.sample import WeightSample
+from ..steps.parameters import Carried, Named
 from .base import BaseMetric, Context, Slot, Totals, Values
 from .check import Check
 
 MOST_OPTIMIZERS = 4
 _CANDIDATES = 16
+_ELEMENTS = 2**20
 
 
 class CarryOverCheck(Check, BaseMetric):
@@ -31,7 +36,13 @@ class CarryOverCheck(Check, BaseMetric):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
+        self._sample = WeightSample.of(context.parameters, context.layers, context.training)
+        self._stage = str(context.topology.pipeline.rank)
+        named = [group.named for group in self._sample.groups]
+        self._stages: dict[str, list[Named]] = dict(context.topology.from_all_stages([(self._stage, named)]))
+        self._rows: tuple[object, dict[int, int]] = None, {}
         self._witnesses: list[list[Any]] = []  # by optimizer
+        self._is_partial: list[bool] = []  # whether most of its gradients were cleared
         self._looks: dict[int, list[Tensor | None]] = {}  # by a witness's id: whether its gradient had a value
         self._hooks = contextlib.ExitStack()
         self._reason: str | None = None
@@ -46,10 +57,11 @@ class CarryOverCheck(Check, BaseMetric):
         return self._reason if self.context.training.optimizers else "the monitor was given no optimizer"
 
     def slots(self) -> Iterator[Slot]:
-        yield from (Slot("", f"since {number}", Merge.MAX) for number in range(MOST_OPTIMIZERS))
+        yield from (Slot("", f"{self._stage} {number}", Merge.MAX, 3) for number in range(MOST_OPTIMIZERS))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._stepped = False
+        self._versions: list[list[int]] = []  # of the witnesses, as the step before began
         self._since = [0] * MOST_OPTIMIZERS  # from which step on each optimizer's gradients were there at the start
 
     def take_over(self, old: BaseMetric) -> None:
@@ -59,10 +71,15 @@ class CarryOverCheck(Check, BaseMetric):
         context = self.context
         if context.training.engine_finishes:
             return
+        # Of several optimizers, one may accumulate over some steps while the others step.
+        several = self._witnesses if len(self._witnesses) > 1 else []
+        idle = {n for n, (now, then) in enumerate(zip(_versions(several), self._versions, strict=False)) if now == then}
         if context.sampled:
             self._choose_witnesses()
+        self._versions = _versions(self._witnesses) if len(self._witnesses) > 1 else []
         for number, witnesses in enumerate(self._witnesses):
-            left = [parameter for parameter in witnesses if parameter.grad is not None] if self._stepped else []
+            has_applied = self._stepped and number not in idle
+            left = [parameter for parameter in witnesses if parameter.grad is not None] if has_applied else []
             self._since[number] = (self._since[number] or context.step) if left else 0
             for parameter in left if context.sampled else ():
                 self._looks[id(parameter)] = []
@@ -78,13 +95,16 @@ class CarryOverCheck(Check, BaseMetric):
 
     def end_step(self) -> None:
         self._stepped = self.context.training.optimizer_stepped
-        for number, witnesses in enumerate(self._witnesses if self._looks else ()):
-            found = [self._looks[id(parameter)] for parameter in witnesses if id(parameter) in self._looks]
-            if found and not any(found):
-                self._reason = "backward did not pass the hooks that look at the gradients, as in a replayed graph"
-            for looks in found if self._stepped else ():
+        if self._looks and not any(self._looks.values()):
+            self._reason = "backward did not pass the hooks that look at the gradients, as in a replayed graph"
+        for number, witnesses in enumerate(self._witnesses if self._looks and self._stepped else ()):
+            for parameter in witnesses:
+                looks = self._looks.get(id(parameter), [])
                 if looks and len(kept := [look for look in looks if look is not None]) == len(looks):
-                    self.keep_largest("", f"since {number}", torch.stack(kept).all() * self._since[number])
+                    known = [self._since[number], self._row_of(parameter) + 1, self._is_partial[number]]
+                    device = self.context.stats.device
+                    is_stale = as_statistic(torch.stack(kept).all(), device)
+                    self.keep_largest("", f"{self._stage} {number}", is_stale * upload(known, device))
 
     def release(self) -> None:
         self._hooks.close()
@@ -92,29 +112,42 @@ class CarryOverCheck(Check, BaseMetric):
 
     def compute(self, totals: Totals) -> Values:
         names = [type(optimizer).__name__ for optimizer in holders(self.context.training.optimizers)]
-        for number in range(MOST_OPTIMIZERS if totals.steps else 0):
-            if (since := totals.layers.get("", {}).get(f"since {number}", [0])[0]) > 0:
+        for (stage, named), number in itertools.product(self._stages.items(), range(MOST_OPTIMIZERS)):
+            since, row, is_partial = totals.layers.get("", {}).get(f"{stage} {number}", [0, 0, 0])
+            if since > 0 and totals.steps:
                 name = names[number] if number < len(names) else "an optimizer"
+                name = name if len(names) == 1 else f"{name} (optimizer {number})"
                 totals.steps[-1].add_fact(
-                    Carried(name if len(names) == 1 else f"{name} (optimizer {number})", int(since))
+                    Carried(name, int(since), named[int(row) - 1] if is_partial and row else None)
                 )
                 break
         return iter(())
 
     def _choose_witnesses(self) -> None:
-        """A small matrix from each end of each optimizer, so that backward reaches one."""
-        self._witnesses, self._reason = [], None
-        for optimizer in holders(self.context.training.optimizers)[:MOST_OPTIMIZERS]:
-            spread = [
-                parameter
-                for group in optimizer.param_groups[:_CANDIDATES]
-                for parameter in group["params"][:: len(group["params"]) // _CANDIDATES + 1]
-                if parameter.requires_grad and parameter.is_leaf
-            ]
-            ends = filter(None, (spread[: len(spread) // 2], spread[len(spread) * 3 // 4 :]))
-            self._witnesses.append([min(end, key=lambda p: (p.grad is None, p.ndim < 2, p.numel())) for end in ends])
+        """Of each optimizer's parameters that still have a gradient: a small matrix from each end, and the last."""
+        self._witnesses, self._is_partial, self._reason = [], [], None
         if any(member.shard.parameter is None for member in self.context.parameters.everything()[:_CANDIDATES]):
-            self._witnesses, self._reason = [], "the engine keeps the gradients in flat buffers of its own"
+            self._reason = "the engine keeps the gradients in flat buffers of its own"
+            return
+        for optimizer in holders(self.context.training.optimizers)[:MOST_OPTIMIZERS]:
+            held = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad and p.is_leaf]
+            left = [parameter for parameter in held if parameter.grad is not None] or held
+            spread = left[:: len(left) // _CANDIDATES + 1]
+            ends = filter(None, (spread[: len(spread) // 2], spread[len(spread) * 3 // 4 :], left[-1:]))
+            chosen = (min(end, key=lambda parameter: (parameter.ndim < 2, parameter.numel())) for end in ends)
+            self._witnesses.append(list({id(parameter): parameter for parameter in chosen}.values()))
+            self._is_partial.append(2 * len(left) < len(held))
+
+    def _row_of(self, parameter: Any) -> int:
+        """The number of its group, or −1."""
+        members = self.context.parameters.everything()
+        if self._rows[0] is not members:
+            rows, count = self._sample.group_of(members, self.context.stats.device)[0], len(self._sample.groups)
+            self._rows = (
+                members,
+                {id(m.shard.parameter): row for m, row in zip(members, rows, strict=True) if row < count},
+            )
+        return self._rows[1].get(id(parameter), -1)
 
     def _hook(self, parameters: list[Any]) -> Any:
         @never_compiled_alone
@@ -130,5 +163,10 @@ class CarryOverCheck(Check, BaseMetric):
                 grad = parameter.grad
                 if grad is not None:
                     grad = grad.to_local() if hasattr(grad, "to_local") else grad
-                    grad = (grad.coalesce().values() if grad.is_sparse else grad).any()
+                    grad = grad.coalesce().values() if grad.is_sparse else grad
+                    grad = (grad[:: grad.numel() // _ELEMENTS + 1] if grad.ndim else grad).any()
                 self._looks.get(id(parameter), []).append(grad)
+
+
+def _versions(witnesses: list[list[Any]]) -> list[list[int]]:
+    return [[version_of(parameter) for parameter in group] for group in witnesses]

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ from ..steps.parameters import Backward, Learning, Named, Trained
 from .base import BaseMetric, Context, Slot, Totals, Values
 from .check import Check
 
-_PER_GROUP = 8
+_PER_GROUP = 9
 _UNREAD = "no backward pass was seen in the last sampled step"
 
 
@@ -57,6 +57,7 @@ class LearningCheck(Check, BaseMetric):
         self._last_by_group: Tensor | None = None
         self._last_update = self._last_rate = 0
         self._rates = [0.0, 0.0]
+        self._unfrozen_at: list[float] = [0.0] * len(self._sample.groups)  # inf while it is frozen
 
     def take_over(self, old: BaseMetric) -> None:
         """Other modules have other parameters, so it begins anew."""
@@ -77,6 +78,7 @@ class LearningCheck(Check, BaseMetric):
             squares = gradients.squares()
             if self._last is None or gradients.members is not self._members or self._last.device != squares.device:
                 self._fold(squares.device)
+                self._note_freezing()
                 self._members, self._last = gradients.members, torch.zeros_like(squares)
             self._last.masked_fill_(squares.bool(), context.step)
             self.keep("squares", squares.sum())
@@ -110,6 +112,11 @@ class LearningCheck(Check, BaseMetric):
         self._reasons = reasons if totals.steps[-1].fact(Backward) else dict.fromkeys(self.kinds(), _UNREAD)
         return iter(())
 
+    def _note_freezing(self) -> None:
+        self._sample.masters()  # brings `trainable` up to date
+        pairs = zip(self._unfrozen_at, self._sample.trainable(), strict=True)
+        self._unfrozen_at = [min(step, self.context.step) if is_trainable else math.inf for step, is_trainable in pairs]
+
     def _fold(self, device: torch.device) -> Tensor:
         """The last step with a gradient, by group."""
         last = self._last_by_group
@@ -132,9 +139,10 @@ class LearningCheck(Check, BaseMetric):
             unsummed = {group_of[position] for position in gradients.partials}
             reached = {*itertools.compress(group_of, gradients.found()), *unsummed}
         trainable = sample.trainable()
-        known = [
+        known: list[Sequence[float]] = [
             [0 if trainable[row] and row not in unsummed else context.step for row in range(len(trainable))],
             trainable,
+            [min(step, context.step) for step in self._unfrozen_at],
             [row in reached for row in range(len(trainable))],
             sample.is_readable if before is not None else [False] * len(trainable),
             *self._optimized.describe(),
@@ -150,11 +158,12 @@ class LearningCheck(Check, BaseMetric):
 def _trained(named: list[Named], values: list[float]) -> Iterator[Trained]:
     count = len(named)
     for row, one in enumerate(named if values else ()):
-        last, moved, trainable, reached, readable, optimized, rate, rounded = values[row::count]
+        last, moved, trainable, unfrozen_at, reached, readable, optimized, rate, rounded = values[row::count]
         if trainable > 0:
             yield Trained(
                 one,
                 int(last),
+                int(unfrozen_at),
                 reached > 0,
                 moved > 0 if readable > 0 else None,
                 None if optimized == 0 else optimized > 0,

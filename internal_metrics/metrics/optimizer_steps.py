@@ -63,7 +63,9 @@ class LostUpdates(_OverGroups, BaseMetric):
         super().__init__(context)
         self._optimized = Optimized(context.parameters, context.training, self._sample)
         self._weights, self._gradients = self._rows.gather(), self._rows.gather()
-        self.release()
+        self._before: Tensor | None = None
+        self._gradient: Tensor | None = None
+        self._rates: list[float] = []
 
     def why_absent(self, tag: str, layer: str) -> str:
         return "no optimizer updated it in this step, with a gradient and a rate other than 0"
@@ -95,8 +97,7 @@ class LostUpdates(_OverGroups, BaseMetric):
         self._send((due & ~moved).sum(1), due.sum(1))
 
     def release(self) -> None:
-        self._before: Tensor | None = None
-        self._gradient: Tensor | None = None
+        self._before = self._gradient = None
 
     def compute(self, totals: Totals) -> Values:
         for layer, sums in self._by_layer(totals).items():

@@ -117,5 +117,8 @@ def _copies(named: list[Named], values: list[float]) -> Iterator[Copies]:
     for row, one in enumerate(named if values else ()):
         highest, minus_lowest, most_squares, minus_least_squares, norm, may_be_split = values[row :: len(named)]
         if math.isfinite(norm) and math.isfinite(highest + minus_lowest):
-            same_gradient = 0 < most_squares < math.inf and most_squares + minus_least_squares <= 1e-9 * most_squares
-            yield Copies(one, (highest + minus_lowest) / (norm or 1), not norm, same_gradient, may_be_split > 0)
+            has_gradient, agree = 0 < most_squares < math.inf, most_squares + minus_least_squares <= 1e-9 * most_squares
+            difference = (highest + minus_lowest) / (norm or 1)
+            yield Copies(
+                one, difference, not norm, has_gradient and agree, has_gradient and not agree, may_be_split > 0
+            )

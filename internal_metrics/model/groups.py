@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from ..distributed.shards import Place
+from ..distributed.shards import Place, Shard
 from ..hooks.discovery.layers import Layers
 from ..hooks.discovery.wrappers import join, named_modules, unadapted, unwrap
 from ..steps.parameters import Named
@@ -43,7 +43,8 @@ def find_groups(parameters: Parameters, layers: Layers) -> list[Group]:
         kept = len(block) if block else numbers[0].end() if numbers else 0
         pattern = name[:kept] + _NUMBER.sub("*", name[kept:])
         alike[pattern, parameters.shards[place[0]][place[1]].shape, block].append((name, place, owner))
-    inside, adapters = defaultdict(list), set()
+    inside: dict[Shard, list[str]] = defaultdict(list)
+    adapters: set[Shard] = set()
     for layer, module in {**blocks, **parameters.groups}.items():
         for member in parameters.of(module):
             inside[member.shard] += [layer] if layer in parameters.groups else []

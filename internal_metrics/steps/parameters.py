@@ -32,6 +32,8 @@ class Trained(NamedTuple):
     named: Named
     last_gradient: int
     """The last step with a gradient other than 0, or at which it was seen frozen. 0 if there was none."""
+    unfrozen_at: int
+    """The step from which it has been trainable, or 0 if it always was."""
     has_gradient: bool
     """Whether this step gave it one, if only of zeros."""
     moved: bool | None
@@ -70,6 +72,8 @@ class Carried(NamedTuple):
 
     optimizer: str
     since: int
+    named: Named | None
+    """One such parameter, if others of this optimizer are cleared."""
 
 
 class MomentsLost(NamedTuple):
@@ -90,6 +94,8 @@ class Copies(NamedTuple):
     is_zero: bool
     same_gradient: bool
     """Whether all copies got the same gradient, other than 0."""
+    own_gradient: bool
+    """Whether they got different ones."""
     may_be_split: bool
     """Whether the ranks may hold different parts under this one name."""
 

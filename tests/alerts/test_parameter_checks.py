@@ -157,6 +157,20 @@ def test_a_missing_zero_grad(compiled):
     run.go().only("stale_gradients", None, 8, "AdamW", "zero_grad()")
 
 
+def test_a_head_whose_gradient_is_never_cleared():
+    run = Run()
+    run.optimizer.zero_grad = run.model.transformer.zero_grad
+    run.go(20).only("stale_gradients", "lm_head", 2, "lm_head.weight")
+
+
+def test_a_block_that_is_unfrozen_but_not_added():
+    model = Nano()
+    block = model.transformer.h[0].requires_grad_(False)
+    run = Run(model, torch.optim.AdamW(parameter for parameter in model.parameters() if parameter.requires_grad))
+    run.before = lambda step: step == 13 and block.requires_grad_(True)
+    run.go().only("not_optimized", "transformer.h.0", 13)
+
+
 def test_a_second_optimizer_without_zero_grad():
     model = Nano()
     head = torch.optim.SGD(model.lm_head.parameters(), 1e-3)
@@ -250,6 +264,12 @@ def sparse_embedding_with_an_optimizer_that_was_not_given(run):
     run.train = lambda step: (Run.train(run, step), sparse.step(), sparse.zero_grad())
 
 
+def a_second_optimizer_that_accumulates(run):
+    head = torch.optim.SGD([run.optimizer.param_groups[0]["params"].pop()], 1e-2)
+    run.fields["optimizer"] = [run.optimizer, head]
+    run.train = lambda step: (Run.train(run, step), step % 5 or (head.step(), head.zero_grad()))
+
+
 def masters_kept_by_hand(run):
     masters = [parameter.detach().clone().requires_grad_() for parameter in run.model.parameters()]
     run.model.bfloat16()
@@ -286,6 +306,7 @@ def bfloat16_whose_gains_stop_only_as_the_rate_decays(run):
         zeroed_between_forward_and_backward,
         a_step_for_each_micro_batch,
         sparse_embedding_with_an_optimizer_that_was_not_given,
+        a_second_optimizer_that_accumulates,
         masters_kept_by_hand,
         bfloat16_whose_gains_stop_only_as_the_rate_decays,
     ],

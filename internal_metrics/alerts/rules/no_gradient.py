@@ -73,8 +73,8 @@ def _count(sample: BuiltinSample, judged: list[Trained]) -> dict[str, _Silent]:
     for one in judged:
         if one.last_gradient < sample.step:
             since, count = before.get(one.named.name, (sample.facts.steps[0].number, 0))
-            if one.last_gradient >= since:
-                since, count = one.last_gradient + 1, 0
+            if (start := max(one.last_gradient + 1, one.unfrozen_at)) > since:
+                since, count = start, 0
             is_probed = one.named.stack is not None or one.named.is_table
             block = one.named.block if is_probed else None
             count += sum(s.number >= since and (not block or not s.act_rms or block in s.act_rms) for s in steps)

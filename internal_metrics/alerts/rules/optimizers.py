@@ -19,8 +19,12 @@ def stale_gradients(sample: BuiltinSample) -> Iterator[Finding]:
         return
     is_first = "since" not in sample.memory
     since = sample.memory.setdefault("since", max(carried.since, sample.memory.get("clean", 0) + 1))
-    text = f"the gradients of {carried.optimizer}'s parameters are not cleared, so each step adds to the one before"
-    yield (Ongoing if is_first else Finding)(None, sample.step - since + 1, 0, text, since=since)
+    named, which = carried.named, f"{carried.optimizer}'s parameters"
+    which = f"some of {which}, such as {named.name}," if named else which
+    text = f"the gradients of {which} are not cleared, so each step adds to the one before"
+    yield (Ongoing if is_first else Finding)(
+        named.place if named else None, sample.step - since + 1, 0, text, since=since
+    )
 
 
 @check(evidence="grad_norm", per_layer=False, explains=("loss_spike", "grad_spike"))

@@ -10,8 +10,8 @@ from ..sample import BuiltinSample
 
 _LIMIT = 1e-6
 _ADVICE = {
-    "updates": "Their gradients agree, so the ranks began with different weights or update them differently: check the "
-    "seed or the broadcast, what each rank loaded, and that rates, clipping and skipped steps are the same on all.",
+    "updates": "Their gradients do not differ, so the ranks began with other weights or update them differently: check "
+    "the seed or the broadcast, what each rank loaded, and that rates, clipping and skipped steps are the same on all.",
     "gradients": "Their gradients are not averaged: call the DDP wrapper and not its .module, wrap the model after "
     "adding or unfreezing parameters, and all-reduce what it leaves out.",
     "local": "That is normal between the averagings of local SGD or DiLoCo. Otherwise wrap the model in DDP or "
@@ -40,11 +40,13 @@ def replica_drift(sample: BuiltinSample) -> Iterator[Finding]:
         return
     means_to = not replicas.paused and (replicas.promised or any(one.same_gradient for one in replicas.parameters))
     memory["in_step"] = memory.get("in_step", 0) + 1 if means_to else 0
+    # Gradients that are not averaged make all others drift too, if they are clipped together.
+    apart = [one for one in apart if one.own_gradient] or apart
     since, worst = memory.setdefault("since", sample.step), max(apart, key=lambda one: one.difference)
     text = f"the ranks' copies of {listed(one.named for one in apart)} differ, by about {worst.difference:.2g} of "
     text += f"the norm in {worst.named.name}"
     if memory["in_step"] >= 2:
-        kind, cause = Diagnosis, "updates" if any(one.same_gradient for one in apart) else "gradients"
+        kind, cause = Diagnosis, "gradients" if worst.own_gradient else "updates"
     elif not means_to and since < sample.step and not memory.get("were_rejoined"):
         kind, cause = DiagnosisNote, "local"
     else:

@@ -67,7 +67,8 @@ def stalled_weights(sample: BuiltinSample) -> Iterator[Finding]:
     if not any(one.moved for one in judged):
         yield from _nothing_moves(sample, learning, still)
         return
-    if at_rate_0 := [found for found in still if found.one.rate == 0]:
+    at_rate_0 = [found for found in still if found.one.rate == 0]
+    if at_rate_0 and any(one.rate for one in judged):  # else the schedule has only just reached 0
         text = "the learning rate of their parameter group is 0"
         yield _finding(at_rate_0, text, "group", kind=DiagnosisNote)
     kinds = Counter(kind_of(one.named) for one in dense)
@@ -130,7 +131,8 @@ def _still(sample: BuiltinSample, learning: Learning, judged: list[Trained]) -> 
     still, before = [], memory.get("still", {})
     for one in judged:
         if one.moved is False and (one.last_gradient >= first or one.named.name in before):
-            since, count, full = before.get(one.named.name, (first, 0, 2 * learning.rate >= memory["highest_rate"]))
-            still.append(_Still(one, since, count + sum(step <= one.last_gradient for step in steps), full))
+            new = max(first, one.unfrozen_at), 0, 2 * learning.rate >= memory["highest_rate"]
+            since, count, full = before.get(one.named.name, new)
+            still.append(_Still(one, since, count + sum(since <= step <= one.last_gradient for step in steps), full))
     memory["still"] = {found.one.named.name: list(found[1:]) for found in still}
     return [found for found in still if found.steps >= STEPS]
