@@ -2,7 +2,7 @@
 
 import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +17,10 @@ from ..hooks.discovery.layers import Layers
 from ..hooks.discovery.wrappers import named_modules, unadapted
 
 _LORA = re.compile(r"lora_", re.IGNORECASE)
-_PROPERTIES = (*map(operator.attrgetter, ("requires_grad", "dtype", "device")), torch.Tensor.numel)
+_PROPERTIES: list[Callable[[Any], object]] = [
+    *map(operator.attrgetter, ("requires_grad", "dtype", "device")),
+    torch.Tensor.numel,
+]
 
 
 class Member(NamedTuple):

@@ -38,10 +38,8 @@ class AbsenceCheck:
                 by_reason.setdefault((why, _FIXES.get(flag.families[0].section, _ANY_FIX)), []).append(flag.name)
         for (why, fix), names in by_reason.items():
             gives, off = "gives" if len(names) == 1 else "give", ", ".join(f"{name}=False" for name in names)
-            self._context.advise(
-                f"{', '.join(names)} {gives} nothing at step {record['step']}: {why}. {fix}. To silence this, set {off}",
-                f"flag {names[0]}",
-            )
+            absence = f"{', '.join(names)} {gives} nothing at step {record['step']}: {why}"
+            self._context.advise(f"{absence}. {fix}. To silence this, set {off}", f"flag {names[0]}")
 
     def _why(
         self, flag: Flag, metrics: Sequence[BaseMetric], reason: Callable[[BaseMetric, str, str], str | None]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +28,7 @@ from ..sinks.group import SinkGroup
 from .advice import Advice
 from .assembler import Assembler
 from .collector import Collector
+from .guards import contained, essential
 from .logged import Logbook, as_number
 from .norm_check import NormCheck
 from .recorder import Recorder
@@ -35,35 +36,6 @@ from .replays import ReplayCheck
 from .side_files import SideFiles
 from .startup import check_layers
 from .step_count import StepCount
-
-Arguments, Result = ParamSpec("Arguments"), TypeVar("Result")
-
-
-def contained(method: Callable[Concatenate["Run", Arguments], Result]) -> Callable[..., Result | None]:
-    """A method that warns once and gives None where it would raise, unless the run is strict."""
-
-    @functools.wraps(method)
-    def call(run: "Run", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
-        try:
-            return method(run, *args, **kwargs)
-        except Exception as error:
-            run.report(error)
-            return None
-
-    return call
-
-
-def essential(method: Callable[Concatenate["Run", Arguments], None]) -> Callable[..., None]:
-    """Like `contained`, for a method without which the steps cannot be counted: its failure disables the run."""
-
-    @functools.wraps(method)
-    def call(run: "Run", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
-        try:
-            method(run, *args, **kwargs)
-        except Exception as error:
-            run.report(error, disable=True)
-
-    return call
 
 
 class Run:
