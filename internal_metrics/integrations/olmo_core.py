@@ -39,7 +39,7 @@ class InternalMetricsCallback(Callback):
         **fields: Fields of `MetricsConfig`, such as `interval=50`. They override `config`.
 
     Example:
-        >>> trainer_config.with_callback("internal_metrics", InternalMetricsCallback(interval=50))
+        >>> trainer_config.add_callback("internal_metrics", InternalMetricsCallback(interval=50))
     """
 
     priority: ClassVar[int] = 2  # so that a step has ended when the checkpointer saves it
@@ -103,7 +103,8 @@ class InternalMetricsCallback(Callback):
         metrics.update(self._run.outbox.take(step))
 
     def post_train(self) -> None:
-        """Detach."""
+        """Detach. The last checkpoint is saved after this."""
+        self._run.saved = self.state_dict()
         self._run.finish(error=False)
 
     def on_error(self, exc: BaseException) -> None:
