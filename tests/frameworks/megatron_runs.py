@@ -1,4 +1,4 @@
-"""Scenarios for two ranks: Megatron-Core's GPTModel, DDP, optimizers and schedules. Each returns ours beside its own."""
+"""Scenarios for two ranks: Megatron-Core's GPTModel, DDP, optimizers and schedules."""
 
 from . import megatron_cpu  # noqa: F401  # isort: skip
 
