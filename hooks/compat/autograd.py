@@ -1,7 +1,7 @@
 """The autograd engine, the loss scaler, clipping and `foreach` kernels."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -25,6 +25,17 @@ def node_number(node: Any) -> int:
 def in_backward() -> bool:
     """Whether this thread is inside a backward pass, where any forward is a recomputation."""
     return backward_id() != -1
+
+
+def accumulates_into(parameters: Iterable[Tensor]) -> bool:
+    """From inside a backward pass: whether it fills the `.grad` of any of these. `torch.autograd.grad` fills none."""
+    if torch.autograd._is_checkpoint_valid():  # a plain backward(), which fills all
+        return True
+    nodes = (torch.autograd.graph.get_gradient_edge(p).node for p in parameters if p.requires_grad)
+    try:
+        return any(map(torch._C._will_engine_execute_node, nodes))
+    except RuntimeError:  # its answer for an input of torch.autograd.grad
+        return False
 
 
 def in_functorch() -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..distributed.shards import Gradient, Shard, Shards, whole_shard
 from ..distributed.topology import Topology, find_topology
-from ..hooks.compat.autograd import after_backward, before_clipping, in_backward
+from ..hooks.compat.autograd import accumulates_into, after_backward, before_clipping, in_backward
 from ..hooks.compat.patching import never_compiled_alone
 from ..hooks.cuda_graphs import is_capturing
 from ..hooks.discovery.wrappers import wrapper_chain
@@ -232,7 +232,7 @@ class Training:
         # Compiled autograd cannot trace the callback, so there the gradients are read at the last chance.
         if torch.compiler.is_compiling() or self._listener is None or self._queued or is_capturing():
             return
-        if self._is_last_backward is None or self._is_last_backward():
+        if (self._is_last_backward is None or self._is_last_backward()) and accumulates_into(self._model.parameters()):
             self._queued = True
             after_backward(self._guarded(self._backward_ended))
 

@@ -117,6 +117,9 @@ class Run:
     def abandon_step(self) -> None:
         """The user's code has raised."""
         self.count.abandon()
+        if self._topology.world > 1 and self._training.has_updated:  # the others have completed it, and may be waiting
+            self.end_step()
+            return
         self._flush_probes()  # if the run ends here, they may show why
         self._release()
 

@@ -48,8 +48,13 @@ def train(folder, how, at="0", on_alert="warn"):
                 backward(step)
                 if not (how == "all_skip" and step == int(at)):
                     update(step)
+                if odd and how == "afterwards":
+                    raise torch.OutOfMemoryError("planted")
         except torch.OutOfMemoryError:
-            {"raises": lambda: update(step), "retries": lambda: take(step, False), "all_skip": list}[how]()
+            {
+                "raises": lambda: update(step),
+                "retries": lambda: take(step, False),
+            }.get(how, list)()
         optimizer.zero_grad()
         if odd and how == "saves":
             monitor.state_dict()

@@ -19,6 +19,7 @@ SCENARIOS = ["uneven-skips", "uneven-padding", "uneven-fails", "shared_tokens-cp
 SCENARIOS += ["nan_on_one_rank", "refusals", "traffic-4", "traffic-40", "own_metric-dp", "own_metric-tp"]
 SCENARIOS += ["bad_row_on_one_rank"]
 GOES_ON = ["train-raises-1", "train-raises-3", "train-raises-4", "train-raises-4-stop", "train-retries-4-stop"]
+GOES_ON += ["train-afterwards-4-stop"]
 STOPS = {
     "train-skips-2": "rank 1 left out a step",
     "train-all_skip-2": "rank 1 left out a step",

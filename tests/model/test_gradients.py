@@ -96,6 +96,32 @@ def test_a_hook_that_only_looks_costs_nothing():
     assert total(monitor) == pytest.approx(norm(model.parameters()), rel=1e-5)
 
 
+@pytest.mark.parametrize("to_none", [True, False])
+@pytest.mark.parametrize("how", ["assigned", "some inputs", "with a penalty"])
+def test_gradients_from_autograd_grad_or_for_some_inputs(how, to_none):
+    model = Nano()
+    parameters = list(model.parameters())
+    optimizer = torch.optim.SGD(parameters, 0.01)
+    with Monitor(model, interval=1, strict=True) as monitor:
+        for _ in range(2):
+            with monitor.step():
+                loss = model(tokens()).square().mean()
+                if how == "assigned":
+                    for parameter, grad in zip(parameters, torch.autograd.grad(loss, parameters), strict=True):
+                        parameter.grad = grad
+                elif how == "some inputs":
+                    loss.backward(inputs=parameters[3:])
+                else:
+                    (slope,) = torch.autograd.grad(loss, parameters[-1], create_graph=True)
+                    (loss + slope.square().sum()).backward()
+                expected = norm(parameters)
+                for parameter in parameters[3:] if how != "assigned" else ():
+                    parameter.grad.mul_(0.5)
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=to_none)
+    assert total(monitor) == pytest.approx(expected, rel=1e-5)
+
+
 def test_complex_parameters():
     class Spectral(nn.Module):
         def __init__(self, width):
