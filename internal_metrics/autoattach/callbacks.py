@@ -12,15 +12,19 @@ from ..monitor import Monitor
 from .session import SESSION
 
 
-class Added(CallbackBase):
-    """Takes its settings from the command line. It comes first among the bases of a trainer's callback."""
-
-    def __init__(self) -> None:
-        super().__init__(SESSION.settings.config)
+class Ours(CallbackBase):
+    """Writes to --out, and marks its monitor as ours. It comes first among the bases of a trainer's adapter."""
 
     def _start(self, model: nn.Module, folder: str | Path, *args: Any, **kwargs: Any) -> Monitor:
         with SESSION.building():
             return super()._start(model, SESSION.settings.out or folder, *args, **kwargs)
+
+
+class Added(Ours):
+    """A callback with the settings of --config."""
+
+    def __init__(self) -> None:
+        super().__init__(SESSION.settings.config)
 
     def _start_among(self, owner: Any, start: Callable[[], None]) -> None:
         """Call `start`, or leave `owner.callbacks` if the script monitors itself. Also leave if `start` fails."""

@@ -40,6 +40,52 @@ def _wrap_lightning(package: str, module: Any) -> None:
     call_before(module.Trainer, "fit", before_fit)
 
 
+def _wrap_torchtitan(module: Any) -> None:
+    original = module.Trainer.train
+
+    @functools.wraps(original)
+    def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        SESSION.trainer_begins()
+        attachment, failed = None, True
+        with SESSION.contained("attaching to torchtitan"):
+            from .pretraining import attach_torchtitan
+
+            attachment = attach_torchtitan(trainer)
+        try:
+            result, failed = original(trainer, *args, **kwargs), False
+            return result
+        finally:
+            if attachment is not None:
+                with SESSION.contained("detaching"):
+                    attachment.close(error=failed)
+
+    module.Trainer.train = train
+
+
+def _attach_to_olmo_core(trainer: Any) -> None:
+    SESSION.trainer_begins()
+    with SESSION.contained("attaching to OLMo-core"):
+        from .olmo_core import attach
+
+        attach(trainer)
+
+
+def _wrap_megatron(module: Any) -> None:
+    original = module.get_megatron_optimizer
+
+    @functools.wraps(original)
+    def get_megatron_optimizer(config: Any, model_chunks: Any, *args: Any, **kwargs: Any) -> Any:
+        SESSION.trainer_begins()
+        optimizer = original(config, model_chunks, *args, **kwargs)
+        with SESSION.contained("attaching to Megatron-Core"):
+            from .pretraining import attach_megatron
+
+            attach_megatron(model_chunks, optimizer)
+        return optimizer
+
+    module.get_megatron_optimizer = get_megatron_optimizer
+
+
 PATCHES: dict[str, Callable[[Any], None]] = {
     "torch": lambda _: _FINDER.wrap_torch(),
     "internal_metrics.monitor": lambda module: call_before(
@@ -53,4 +99,11 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     ),
     "lightning.pytorch.trainer.trainer": functools.partial(_wrap_lightning, "lightning.pytorch"),
     "pytorch_lightning.trainer.trainer": functools.partial(_wrap_lightning, "pytorch_lightning"),
+    "torchtitan.trainer": _wrap_torchtitan,
+    "olmo_core.train.trainer": lambda module: call_before(module.Trainer, "__post_init__", _attach_to_olmo_core),
+    "megatron.core.optimizer": _wrap_megatron,
+    # The script's own `attach` would refuse an optimizer to which we are attached.
+    "internal_metrics.integrations.megatron": lambda module: call_before(
+        module, "attach", lambda *_, **__: SESSION.monitor_is_being_built()
+    ),
 }

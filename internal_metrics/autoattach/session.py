@@ -24,7 +24,7 @@ class Session:
         """From now on, only trainers are attached to."""
         if not self.has_trainer:
             self.has_trainer = True
-            self._displace()
+            self.displace()
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:
@@ -41,7 +41,7 @@ class Session:
         if self._building or self.script_has_monitor:
             return
         self.script_has_monitor = True
-        self._displace()
+        self.displace()
         withdraw_closing_message()
         if self.settings != Settings():
             self.say("the script has its own monitor, so --config and --out are not used")
@@ -71,7 +71,8 @@ class Session:
             with contextlib.suppress(OSError, ValueError):
                 print(f"internal-metrics: {message.rstrip('.')}.", file=sys.stderr)
 
-    def _displace(self) -> None:
+    def displace(self) -> None:
+        """End the latest attachment."""
         detach, self.on_displaced = self.on_displaced, None
         if detach is not None:
             with self.contained("detaching"):

@@ -87,7 +87,7 @@ class StepFollower:
     def after_scaler_step(self, optimizer: Any) -> None:
         """A step that the scaler skips is a step too, though no hook of the optimizer runs."""
         watched = self._watched
-        if torch.compiler.is_compiling() or watched is None or watched.engine is not None:
+        if torch.compiler.is_compiling() or watched is None or watched.engine is not None or self.closed:
             return
         with self.contained():
             for inner in with_wrapped(optimizer):
@@ -116,10 +116,12 @@ class StepFollower:
 
     def give_way(self) -> None:
         """Stop for good, since a trainer or the script takes over."""
-        watched = self._watched
+        needless = self._watched.file_without_steps() if self._watched else None
         self.close()
-        if watched is not None:
-            watched.remove_file_if_empty()
+        if needless is not None:
+            with contextlib.suppress(OSError):
+                needless.unlink()
+                needless.parent.rmdir()
 
     @never_compiled_alone
     def _call_module(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -172,14 +174,19 @@ class StepFollower:
     @never_compiled_alone
     def _after_optimizer_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         watched = self._watched
-        if watched is None or watched.engine is not None:
+        if watched is None or watched.engine is not None or self.closed:
             return
         if torch.compiler.is_compiling():
             self._stepped_in_graph = True
         elif id(optimizer) in watched.optimizer_ids and not is_capturing():
             nested = inside_another_step(sys._getframe(1))
-            with self.contained():
+            with SESSION.contained("following the training loop", then=self._go_idle):
                 self._optimizer_stepped(watched, optimizer, may_end=not nested)
+
+    def _go_idle(self) -> None:
+        """Close only at exit: torch is going through its optimizer hooks, so none may be removed now."""
+        self.closed = True
+        self._update_interception()
 
     def _after_engine_step(self, engine: Any) -> None:
         watched = self._watched

@@ -3,8 +3,11 @@
 import functools
 from typing import Any
 
+from ..hooks.discovery.wrappers import class_names
 from ..integrations.transformers import InternalMetricsCallback
 from .callbacks import Added, script_monitors, without_added
+
+_PROGRESS_BARS = {"PrinterCallback", "ProgressCallback", "NotebookProgressCallback"}
 
 
 class AddedCallback(Added, InternalMetricsCallback):
@@ -19,10 +22,13 @@ class AddedCallback(Added, InternalMetricsCallback):
 
 
 def attach(handler: Any) -> None:
-    """Called as training begins. The callback comes last, behind those that set up the trackers."""
+    """Called as training begins. The callback goes where a user's would: behind the trackers, which must have
+    started, and ahead of the progress bar, which takes entries out of the logs.
+    """
     earlier = [callback for callback in handler.callbacks if isinstance(callback, AddedCallback)]
     handler.callbacks = without_added(handler.callbacks)
     if not script_monitors(handler.callbacks):
         callback = earlier[0] if earlier else AddedCallback()
         callback._handler = handler
-        handler.callbacks.append(callback)
+        bars = (n for n, other in enumerate(handler.callbacks) if _PROGRESS_BARS.intersection(class_names(other)))
+        handler.callbacks.insert(next(bars, len(handler.callbacks)), callback)

@@ -1,6 +1,5 @@
 """The monitor of one model in a plain loop, and which of its optimizers have stepped."""
 
-import contextlib
 import itertools
 from pathlib import Path
 from typing import Any
@@ -37,7 +36,9 @@ class Watched(Added):
             before.close()
         self.steps = state["step"] if state else _steps_taken(optimizers)
         is_main_rank = not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
-        given = [item for item in optimizers if item is not self.engine]
+        # ZeroRedundancyOptimizer keeps an optimizer for this rank's share, whose state is not the model's.
+        shares = [vars(item).get("optim") for item in optimizers]
+        given = [item for item in optimizers if item is not self.engine and item not in shares]
         self._monitor = self._start(model, ".", is_main_rank, [], self.steps, state, optimizer=given, scaler=scaler)
         if is_main_rank:
             self._state_limits()
@@ -85,13 +86,11 @@ class Watched(Added):
         """Write the last steps, and detach."""
         self._stop(error=error)
 
-    def remove_file_if_empty(self) -> None:
-        """After `close()`, for a model that turned out to have a trainer or a monitor of its own."""
-        if self._is_fresh and not self._has_stepped and self._run_file is not None:
-            folder = Path(self._run_file.describe())
-            with contextlib.suppress(OSError):
-                (folder / self._run_file.state_dict()["file"]).unlink()
-                folder.rmdir()
+    def file_without_steps(self) -> Path | None:
+        """The run file, if no step has ended. Ask before `close()`, which writes the unfinished step to it."""
+        if self._is_fresh and not self._has_stepped and not self.stepped and self._run_file is not None:
+            return Path(self._run_file.describe(), self._run_file.state_dict()["file"])
+        return None
 
     def _state_limits(self) -> None:
         if self.config.on_alert == "save":

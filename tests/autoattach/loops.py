@@ -221,6 +221,30 @@ def deepspeed(watch):
                 engine.step()
 
 
+def second_stage(watch):
+    """Never in training mode, as after `from_pretrained`, and with a new optimizer halfway."""
+    model = Nano().eval()
+    for _ in range(2):
+        train(lambda *_, **__: contextlib.nullcontext, model, adam(model.parameters()), steps=range(2))
+
+
+def two_models(watch):
+    for layers in (1, 2):
+        model = Nano(layers)
+        train(lambda *_, **__: contextlib.nullcontext, model, adam(model.parameters()))
+
+
+def stops(watch):
+    sys.modules["internal_metrics.autoattach.session"].SESSION.settings.config["on_alert"] = "stop"
+    model = Nano()
+    train(
+        lambda *_, **__: contextlib.nullcontext,
+        model,
+        adam(model.parameters()),
+        forward=lambda ids: model(ids) * torch.nan,
+    )
+
+
 def raises(watch):
     model = Nano()
     train(watch, model, adam(model.parameters()), steps=(1 // (3 - number) for number in range(STEPS)))

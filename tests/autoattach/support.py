@@ -1,5 +1,7 @@
 """Run a command under `internal-metrics run`, and compare two runs' records."""
 
+import gc
+import importlib.util
 import multiprocessing
 import os
 import socket
@@ -10,6 +12,7 @@ from pathlib import Path
 from internal_metrics import load_history, load_run
 
 ROOT = Path(__file__).parents[2]
+SCRIPTS = Path(importlib.util.find_spec("torch").origin).parents[4] / "bin"  # of the environment that holds torchrun
 RUN = [sys.executable, "-m", "internal_metrics", "run"]
 CONFIG = {"preset": "full", "interval": 2}
 NOTHING = "found nothing to watch"
@@ -18,7 +21,7 @@ NOTHING = "found nothing to watch"
 def environment(*paths, **more):
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, [*paths, ROOT])),
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PATH": os.pathsep.join([str(Path(sys.executable).parent), str(SCRIPTS), os.environ["PATH"]]),
         "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1],
         "HF_HUB_OFFLINE": "1",
         "HF_HUB_DISABLE_TELEMETRY": "1",
@@ -50,6 +53,7 @@ def run_forked(main, names):
         os.chdir(folder)
         main(name, edited)
 
+    gc.freeze()  # or each fork's collector would copy the imported modules' memory
     for name in names:
         for edited in (False, True):
             process = multiprocessing.get_context("fork").Process(target=child, args=(name, edited))
@@ -67,7 +71,7 @@ def free_port():
 def untimed(folder):
     """All that the folder's one run file holds, except times and memory. As text, NaN equals NaN."""
     (file,) = Path(folder).glob("**/run-*.jsonl")
-    timed = ("throughput/", "time/", "memory/", "seconds", "wait_seconds", "step_time")
+    timed = ("throughput", "time_metrics/", "memory/", "seconds", "wait_seconds", "step_time", "tflops", "mfu")
 
     def kept(values):
         return {name: str(value) for name, value in values.items() if not name.startswith(timed)}

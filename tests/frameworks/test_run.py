@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from internal_metrics import load_run
 from tests.autoattach import loops, trainers
 from tests.autoattach.support import CONFIG, NOTHING, free_port, run, untimed
 
@@ -12,6 +13,7 @@ ONE_PROCESS = [
     *("plain", "scaler", "two_optimizers", "closure", "subclass", "teacher", "held_with_its_teacher"),
     *("forward_called_directly", "resumed", "compiled", "compiled_functions", "accelerate", "raises"),
 ]
+WITHOUT_REFERENCE = ["second_stage", "two_models", "stops"]
 TWO_RANKS = ["ddp", "fsdp", "deepspeed"]
 TRAINERS = ["subclass", "resumed", "lightning", "pytorch_lightning"]
 
@@ -36,7 +38,7 @@ def assert_same(launched, name, status=0):
 
 @pytest.fixture(scope="module")
 def one_process(tmp_path_factory):
-    return launch(tmp_path_factory, sys.executable, "-m", loops.__name__, *ONE_PROCESS)
+    return launch(tmp_path_factory, sys.executable, "-m", loops.__name__, *ONE_PROCESS, *WITHOUT_REFERENCE)
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +52,22 @@ def two_ranks(tmp_path_factory):
 def test_a_plain_loop(one_process, name):
     records = assert_same(one_process, name, status=int(name == "raises"))
     assert list(records)[:-1] == {"resumed": [7, 8, 10], "raises": [1, 2]}.get(name, [1, 2, 4])
+
+
+@pytest.mark.xdist_group("one_process")
+def test_a_new_optimizer_goes_on_with_the_run_and_a_new_model_starts_another(one_process):
+    records = untimed(one_process[0] / "second_stage/unedited")
+    assert records["history"]["step"] == "[1, 2, 3, 4]"
+    assert float(records[4]["grad_norm/total"]) > 0
+    runs = [load_run(file) for file in (one_process[0] / "two_models/unedited").glob("*/run-*.jsonl")]
+    assert [[record["step"] for record in records] for records in runs] == [[1, 2, 4]] * 2
+    assert {"act_rms/transformer.h.1" in records[0]["scalars"] for records in runs} == {False, True}
+
+
+@pytest.mark.xdist_group("one_process")
+def test_on_alert_stop_ends_a_plain_loop(one_process):
+    assert "stops False exit status 1" in one_process[1].stdout
+    assert "stopped after step 1" in one_process[1].stderr
 
 
 @pytest.mark.xdist_group("two_ranks")
@@ -92,3 +110,8 @@ def test_the_trl_command(with_trainers):
     records = untimed(folder.parent / "command")
     assert records == untimed(folder / "out")
     assert float(records[3]["grad_norm/total"]) > 0
+
+
+@pytest.mark.parametrize("name", ["torchtitan", "olmo", "megatron"])
+def test_a_pretraining_framework(tmp_path_factory, name):
+    assert_same(launch(tmp_path_factory, sys.executable, "-m", "tests.autoattach.pretraining", name), name)

@@ -25,6 +25,10 @@ MODULES = (
     "transformers.trainer_callback",
     "lightning.pytorch.trainer.trainer",
     "pytorch_lightning.trainer.trainer",
+    "torchtitan.trainer",
+    "olmo_core.train.trainer",
+    "megatron.core.optimizer",
+    "internal_metrics.integrations.megatron",
 )
 """The keys of `install.PATCHES`. They are needed here, since one of these modules may be the one that imports torch."""
 
