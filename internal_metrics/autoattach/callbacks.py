@@ -5,8 +5,6 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
-from torch import nn
-
 from ..integrations.base import CallbackBase
 from ..monitor import Monitor
 from .session import SESSION
@@ -15,7 +13,7 @@ from .session import SESSION
 class Ours(CallbackBase):
     """Writes to --out, and marks its monitor as ours. It comes first among the bases of a trainer's adapter."""
 
-    def _start(self, model: nn.Module, folder: str | Path, *args: Any, **kwargs: Any) -> Monitor:
+    def _start(self, model: Any, folder: str | Path, *args: Any, **kwargs: Any) -> Monitor:
         with SESSION.building():
             return super()._start(model, SESSION.settings.out or folder, *args, **kwargs)
 

@@ -20,7 +20,7 @@ class Watched(Added):
         super().__init__()
         self.model, self.bare, self.optimizers, self.scaler = model, unwrap(model), optimizers, scaler
         self.module_ids = {id(module) for module in model.modules()}
-        self.engine = next((item for item in optimizers if isinstance(item, nn.Module)), None)
+        self.engine: Any = next((item for item in optimizers if isinstance(item, nn.Module)), None)
         self.in_step = False
         self.trains_in_eval_mode = True
         """A script may never call `train()`, as on a model from `from_pretrained`. The first step tells."""
