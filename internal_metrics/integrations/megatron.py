@@ -155,7 +155,7 @@ class MegatronAttachment(Attachment):
 
     def _save(self, save: Callable[..., Any], sharded_state_dict: Any, checkpoint_dir: Any, *a: Any, **k: Any) -> Any:
         result = save(sharded_state_dict, checkpoint_dir, *a, **k)
-        if not self._resumes:
+        if not self._resumes and k.get("process_group") is None:
             self._save_state(checkpoint_dir)
         return result
 

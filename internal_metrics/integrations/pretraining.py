@@ -82,24 +82,23 @@ class Attachment(CallbackBase):
         """All ranks call this together."""
         if self.monitor is None:
             return
-        state = self.monitor.state_dict()
-        if "://" in str(checkpoint):
-            self._warn_once("checkpoints are not local, so a resumed run will lack the count of tokens", "remote")
-        elif rank() == 0:
-            Path(checkpoint).mkdir(parents=True, exist_ok=True)
-            unfinished = Path(checkpoint, f"{STATE_FILE}.partial")
-            unfinished.write_text(json.dumps(state), encoding="utf-8")
-            unfinished.replace(Path(checkpoint, STATE_FILE))
+        try:
+            state = self.monitor.state_dict()
+            if "://" in str(checkpoint):
+                self._warn_once("checkpoints are not local, so a resumed run will lack the count of tokens", "remote")
+            elif rank() == 0:
+                Path(checkpoint).mkdir(parents=True, exist_ok=True)
+                unfinished = Path(checkpoint, f"{STATE_FILE}.partial")
+                unfinished.write_text(json.dumps(state), encoding="utf-8")
+                unfinished.replace(Path(checkpoint, STATE_FILE))
+        finally:
+            if dist.is_available() and dist.is_initialized():
+                dist.barrier()  # so that all ranks find the file, or none
         self._restart_clock()
 
     def _load_state(self, checkpoint: str | os.PathLike[str]) -> dict[str, Any] | None:
-        """What rank 0 finds there. All ranks call this together."""
-        found = [self._read_state(Path(checkpoint, STATE_FILE)) if rank() == 0 else None]
-        if dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1:
-            dist.broadcast_object_list(found, 0)
-        return found[0]
-
-    def _read_state(self, path: Path) -> dict[str, Any] | None:
+        """Each rank reads for itself, since a framework may load on some ranks only."""
+        path = Path(checkpoint, STATE_FILE)
         try:
             state = json.loads(path.read_text(encoding="utf-8"))
             if not isinstance(state, dict) or not isinstance(state.get("step"), int):

@@ -156,7 +156,8 @@ class TorchtitanAttachment(Attachment):
 
     @guarded
     def _copy(self, metrics: dict[str, Any]) -> None:
-        self._copy_logs(metrics)
+        if self._in_step:  # what is logged between steps is validation, or our own
+            self._copy_logs(metrics)
 
     def _should_continue(self, should_continue: Callable[[], bool]) -> bool:
         return should_continue() and not (self.monitor is not None and self.monitor.should_stop)
@@ -186,4 +187,4 @@ def _sink_for(logger: Any) -> BuiltinSink:
         return TensorBoardSink(logger.writer)
     if "WandBLogger" in class_names(logger):
         return WandbSink(logger.wandb.run)
-    return ScalarSink(type(logger).log.__get__(logger), type(logger).__name__, on_training_thread=True)
+    return ScalarSink(logger.log, type(logger).__name__, on_training_thread=True)
