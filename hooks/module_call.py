@@ -21,8 +21,8 @@ class ModuleCall:
     result: Sequence[int]
     """Likewise for its output."""
     source_requires_grad: bool = False
-    reached: bool = False
-    """Whether backward has come to its output. Inside a compiled graph, whether that requires a gradient."""
+    reached: int = 0
+    """How many backward passes have come to its output. Inside a compiled graph, 1 if that requires a gradient."""
     compiled: bool = False
     unreadable: str | None = None
     """Why some work at this point of the step cannot be counted."""
@@ -30,4 +30,4 @@ class ModuleCall:
     @never_compiled_alone
     def reach(self, _: Any) -> None:
         """An autograd hook."""
-        self.reached = True
+        self.reached += 1

@@ -94,6 +94,7 @@ def frames_guarded(client: Client) -> Iterator[None]:
     try:
         _CLIENTS.append(client)
         if len(_CLIENTS) == 1:
+            _PATCHES.close()
             signature = inspect.signature(convert_frame._compile)
             for function, around in (
                 (convert_frame._compile, lambda run, *args, **kwargs: _compile(run, signature.bind(*args, **kwargs))),
@@ -114,6 +115,8 @@ def frames_guarded(client: Client) -> Iterator[None]:
         _CLIENTS[:] = [other for other in _CLIENTS if other is not client]
         if not _CLIENTS:
             _PATCHES.close()
+            if _HOOKED and eval_frame._stance.stance == "fail_on_recompile":  # the dropped graphs must be made again
+                _PATCHES.enter_context(intercept(eval_frame._callback_from_stance, _under_stance))
             for code in filter(None, (reference() for reference in _HOOKED.values())):  # they would fill its cache
                 _drop_graphs(code)
             _HOOKED.clear()

@@ -113,13 +113,15 @@ class FlopCount:
                 if call.batch.shape is not None:
                     latest = last[call.batch.micro_batch] = call
             if (own := model.own.get(module)) is not None:
-                call.reached = call.reached and not (call.compiled and self._got_no_gradient(own))
+                call.reached = 0 if call.compiled and self._got_no_gradient(own) else call.reached
                 final[call.batch.micro_batch] = call
                 self._count(own, call, batches, call.source_requires_grad)
             for matrices in uncalled.get(module, ()):
                 self._count(matrices, call, batches, needs_input_gradient=True)
             if module is self._context.layers.root and call.result and call.result[-1] in model.vocabularies:
                 self._count(model.vocabularies[call.result[-1]], call, batches, needs_input_gradient=True)
+            elif module is self._context.layers.root and model.tied_by_hand:
+                raise Unreadable(f"the model's code takes the weight of {model.tied_by_hand[0]}, for unknown work")
         for head in heads:
             for number, call in last.items():
                 if call.module in head.beside:
@@ -130,7 +132,7 @@ class FlopCount:
         in_blocks = final.module in self._model.in_blocks
         if (in_blocks or head.widths.intersection(final.result[-1:])) and not self._got_no_gradient(head):
             reached = block.reached or bool(head.trainable and self._with_gradient)
-            self._add((block.batch,), block.batch.shape or (), _flops(head, reached, block.reached))
+            self._add((block.batch,), block.batch.shape or (), _flops(head, reached, bool(block.reached)))
 
     def _used_directly(self, parent: nn.Module, called: set[nn.Module]) -> list[Matrices]:
         """Children that were not called are skipped, unless their parent takes their weights or calls none at all."""
@@ -186,12 +188,12 @@ class FlopCount:
         """The call that follows attention takes its output, and so tells whether backward came to it."""
         flops: dict[Pairs, float] = defaultdict(float)
         for found in self._attention:
-            reached = found.requires_grad
+            reached = int(found.requires_grad)
             for call in self._calls[found.next_call : found.next_call + 1]:
-                reached = call.reached and (call.source_requires_grad or call.module is found.module)
+                reached = call.reached * (call.source_requires_grad or call.module is found.module)
                 if isinstance(found.module, nn.MultiheadAttention) and call.module in self._model.own:
                     self._move_to_keys(found, call)
-            flops[found.pairs] += found.flops * (3 if reached else 1)
+            flops[found.pairs] += found.flops * (1 + 2 * reached)
         for counts, group in self._pairs.count(flops):
             yield counts, [flops[pairs] for pairs in group]
 
@@ -208,10 +210,10 @@ class FlopCount:
 
     def _expert_terms(self) -> Iterator[tuple[Tensor, Sequence[float]]]:
         """The call before a routing gives the experts' input, or is the router's. A later one takes their output."""
-        groups: dict[tuple[int, float, bool, bool], list[_Routed]] = defaultdict(list)
+        groups: dict[tuple[int, float, int, int], list[_Routed]] = defaultdict(list)
         for routed in self._routed:
             near = [call.reached for call in self._calls[max(0, routed.next_call - 1) : routed.next_call + 2]]
-            groups[id(routed.experts), routed.share, any(near[:1]), any(near)].append(routed)
+            groups[id(routed.experts), routed.share, sum(near[:1]), max(near, default=0)].append(routed)
         device = self._context.stats.device
         for (_, share, inputs, weights), group in groups.items():
             served = torch.stack([_on(routed.served, device) for routed in group]).sum(0)
@@ -219,9 +221,9 @@ class FlopCount:
             yield served, [2 * share * (size * (1 + inputs) + trainable * weights) for size, trainable in sizes]
 
 
-def _flops(matrices: Matrices, reached: bool, needs_input_gradient: bool) -> float:
-    """For one vector: forward, and if backward came, the input's gradient and that of the weights that train."""
-    backward = matrices.weights * needs_input_gradient + matrices.trainable if reached else 0
+def _flops(matrices: Matrices, reached: int, needs_input_gradient: bool) -> float:
+    """For one vector: forward, and for each backward pass, the gradients of the input and the weights that train."""
+    backward = (matrices.weights * needs_input_gradient + matrices.trainable) * reached
     return matmul_flops(1, matrices.weights + backward)
 
 

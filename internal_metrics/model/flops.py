@@ -66,6 +66,10 @@ class ModelMatrices:
             and all(matrices.shape[0] not in own.widths for own in self.own.values())
         }
         """Without a head, the embeddings by their number of rows: the model may return logits from one of them."""
+        outside = (module for module in self.names if self.vocabularies and module not in self.in_blocks)
+        read = frozenset().union(*(children_read_directly(m) for m in outside if next(m.children(), None) is not None))
+        self.tied_by_hand = [name for name in layers.embeddings if name.rpartition(".")[2] in read]
+        """Those of them whose weight the model's own code takes, as in `x @ self.wte.weight.T`."""
         self.followed |= {layers.root} if self.vocabularies else set()
         self.on_memory = {
             part

@@ -79,6 +79,17 @@ def test_a_stance_taken_after_warm_up(stance):
                 steps(monitor, run, 5)
 
 
+def test_the_model_still_runs_after_close_under_a_stance():
+    model, run = small()
+    run(tokens(1, 4))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        with Monitor(model) as monitor:
+            steps(monitor, run, 4, 4)
+        assert torch.equal(run(tokens(1, 4)), model(tokens(1, 4)))
+        with pytest.raises(RuntimeError, match="fail_on_recompile"):
+            run(tokens(1, 5))
+
+
 def checkpointed():
     model = Nano(layers=1)
     block, forward = model.transformer.h[0], model.transformer.h[0].forward

@@ -284,6 +284,26 @@ def test_unknown_work_leaves_the_figure_absent(build, reason):
     assert reason in monitored(model, backward(model, tokens()))
 
 
+def test_a_head_that_is_tied_by_hand_inside_the_loss_leaves_the_figure_absent():
+    class Tied(Stack):
+        def forward(self, input_ids):
+            return (self.through(self.embed(input_ids)) @ self.embed.weight.T).logsumexp(-1).mean()
+
+    model = Tied(lm_head=None)
+    assert "the weight of embed" in monitored(model, backward(model, tokens()))
+
+
+def test_each_backward_pass_through_one_graph_counts():
+    model = Stack(mlp=lambda: BareMoe(WIDTH))
+
+    def step():
+        output = model(tokens())
+        output.mean().backward(retain_graph=True)
+        output.square().mean().backward()
+
+    assert monitored(model, step) == pytest.approx(counted(step))
+
+
 def test_routed_experts_get_no_hooks_and_other_layers_only_on_sampled_steps():
     model, hooks = Stack(mlp=lambda: BareMoe(WIDTH)), []
     with Monitor(model, interval=5, preset="light", throughput=True) as monitor:
