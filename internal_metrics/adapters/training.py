@@ -1,6 +1,7 @@
 """How a model is trained: the adapters' answers, with plain PyTorch's where none has one."""
 
 import contextlib
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, Protocol, TypeVar
@@ -16,6 +17,7 @@ from ..hooks.cuda_graphs import is_capturing
 from ..hooks.discovery.wrappers import wrapper_chain
 from ..hooks.faults import reraise_if_users
 from .base import Adapter, GradientReader, LossScales, Setup, with_wrapped
+from .further_backward import FurtherBackward
 from .optimizers import StepWatch
 
 Answer = TypeVar("Answer")
@@ -23,6 +25,9 @@ Answer = TypeVar("Answer")
 
 class GradientListener(Protocol):
     """Who is told where a step's gradients stand."""
+
+    def parameters(self) -> list[Tensor]:
+        """The tensors whose gradients they are."""
 
     def gradients_final(self) -> None:
         """They may be final. If another backward pass follows, so does another call."""
@@ -58,7 +63,8 @@ class Training:
         self._adapters = [cls(setup) for cls in Adapter.__subclasses__()]
         owned = (item for adapter in self._adapters for item in adapter.optimizers())
         self.optimizers = list({id(item): item for item in (*setup.optimizers, *owned)}.values())
-        """Those that were given, those of the engine, and all that they wrap."""
+        """Those that were given, those of the engine, and all that they wrap. See `follow_optimizers`."""
+        self._given = setup.optimizers
         self.learning_rate: Tensor | float | None = None
         """The first parameter group's in this step."""
         self._rate_is_final = False
@@ -75,6 +81,11 @@ class Training:
         self._steps: StepWatch | None = None
         self._undo, self._undo_clipping = contextlib.ExitStack(), contextlib.ExitStack()
         self._listener: GradientListener | None = None
+        self._further: FurtherBackward | None = None
+        self.stepped_optimizers: set[int] = set()
+        """The ids of the optimizers that have stepped in this step, outside of compiled code."""
+        self._has_stepped_before: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._newcomers: list[tuple[Any, Tensor | float | None]] = []  # not among `optimizers`, each with its rate
         self._queued = self._parameters_hooked = self._unread = self._in_step = False
 
     def topology(self, mesh: Any = None) -> Topology:
@@ -115,8 +126,8 @@ class Training:
             self._model, self.optimizers, self._before_optimizer, self._after_optimizer, self._fail
         )
         self._steps.begin_step()
-        self._in_step = True
-        self.learning_rate, self._rate_is_final = self._read_rate(), False
+        self._in_step, self.stepped_optimizers, self._newcomers = True, set(), []
+        self.learning_rate, self._rate_is_final = _first_rate(self.optimizers), False
         self._enter(adapter.watch_replays(self._guarded(self._on_replay)) for adapter in self._adapters)
 
     @property
@@ -133,6 +144,22 @@ class Training:
         """From here on, `has_updated` tells of the time between two steps."""
         if self._steps is not None:
             self._steps.stepped = False
+
+    def idle_optimizers(self) -> list[Any]:
+        """Those that have stepped before, and not in this step although another has."""
+        stepped = self.stepped_optimizers
+        return [item for item in self._has_stepped_before if id(item) not in stepped] if stepped else []
+
+    def follow_optimizers(self) -> None:
+        """As a step ends: an optimizer that has updated an idle one's parameters takes its place."""
+        for new, rate in self._newcomers:
+            held = _parameter_ids(new)
+            for old in (item for item in self.idle_optimizers() if not held.isdisjoint(_parameter_ids(item))):
+                if self.optimizers and self.optimizers[0] is old:
+                    self.learning_rate = rate
+                for known in (self.optimizers, self._given):
+                    known[:] = dict.fromkeys(new if item is old else item for item in known)
+        self._newcomers = []
 
     def watch_gradients(self, listener: GradientListener) -> None:
         """Until `release()`, tell a listener whenever the gradients may be final.
@@ -164,7 +191,7 @@ class Training:
 
     def release(self) -> None:
         """The step is over or abandoned."""
-        self._listener = None
+        self._listener = self._further = None
         self._queued = self._parameters_hooked = self._in_step = self.replayed_graph = False
         self._undo.close()
         self.gradients_were_read()
@@ -243,22 +270,22 @@ class Training:
         else:
             self._gradients_final()
 
-    def _read_rate(self) -> Tensor | float | None:
-        groups = (group for item in self.optimizers for group in getattr(item, "param_groups", ()))
-        rate = next(groups, {}).get("lr")  # type: ignore[call-overload,unused-ignore]
-        return rate.detach().clone() if isinstance(rate, Tensor) else None if rate is None else float(rate)
-
     def _before_optimizer(self, optimizer: Any) -> None:
         is_eager = not torch.compiler.is_compiling() and not is_capturing()
         # A loop may set the rate inside the step. Traced code must not read it, or each value would get a graph.
         if is_eager and self._in_step and not self._rate_is_final:
-            self.learning_rate, self._rate_is_final = self._read_rate(), True
+            self.learning_rate, self._rate_is_final = _first_rate(self.optimizers), True
         if not (is_eager and in_backward()):
             self._last_chance()
         elif self._listener is not None:
             self._listener.optimizer_steps_in_backward(optimizer)
 
     def _after_optimizer(self, optimizer: Any) -> None:
+        if self._in_step and id(optimizer) not in self.stepped_optimizers:
+            self.stepped_optimizers.add(id(optimizer))
+            self._has_stepped_before.add(optimizer)
+            if self.optimizers and optimizer not in self.optimizers:
+                self._newcomers.append((optimizer, _first_rate([optimizer])))
         if self._listener is not None:
             self._listener.optimizer_has_stepped(optimizer)
         elif not self._in_step and self.on_update_outside is not None:
@@ -274,6 +301,11 @@ class Training:
         self._queued = False
         if self._listener is not None and not is_capturing():
             self.gradients_were_read()
+            if self._further is None and not self.engine_finishes:
+                self._further = FurtherBackward(self._listener.parameters, self._gradients_final, self._fail)
+                self._undo.enter_context(self._further.watching())
+            if self._further is not None:
+                self._further.was_seen = True
             self._listener.gradients_final()
 
 
@@ -285,6 +317,16 @@ def own_gradient(shard: Shard) -> Gradient | None:
 def no_loss_scale(_: Any) -> float:
     """The `loss_scales` where nothing scales the loss."""
     return 1.0
+
+
+def _first_rate(optimizers: list[Any]) -> Tensor | float | None:
+    groups = (group for item in optimizers for group in getattr(item, "param_groups", ()))
+    rate = next(groups, {}).get("lr")  # type: ignore[call-overload,unused-ignore]
+    return rate.detach().clone() if isinstance(rate, Tensor) else None if rate is None else float(rate)
+
+
+def _parameter_ids(optimizer: Any) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _first(answers: Iterable[Answer | None]) -> Answer | None:

@@ -49,6 +49,7 @@ class Gradients(BaseMetric):
         super().__init__(context)
         self._plan: _Plan | None = None
         self._blocks = context.topology.from_all_stages(list(self.layers.blocks))
+        self._idle: set[str] = set()
         self._doubt: str | None = None  # about the last step that was read back
 
     def slots(self) -> Iterator[Slot]:
@@ -77,6 +78,8 @@ class Gradients(BaseMetric):
         members = parameters.of(parameters.groups[layer]) if layer in parameters.groups else parameters.everything()
         if not any(member.shard.trainable for member in members):
             return "its parameters are frozen"
+        if layer in self._idle and not self._doubt:
+            return "its optimizer did not step in this step, while another did"
         unreached = (
             "no backward pass reached it in this step; if the model's forward is bypassed, call read_gradients()"
         )
@@ -86,12 +89,18 @@ class Gradients(BaseMetric):
         gradients = self.context.gradients
         if not gradients.was_read:
             return
-        plan, found = self._current_plan(), gradients.found()
+        plan, found, squares = self._current_plan(), gradients.found(), gradients.squares()
+        idle = gradients.not_applied()
+        if idle:
+            found = [has_one and position not in idle for position, has_one in enumerate(found)]
+            squares = squares.index_fill(0, upload(sorted(idle), squares.device, torch.int64), 0)
+        if self.context.sampled:
+            self._idle = {layer for layer, places in plan.positions.items() if idle and not idle.isdisjoint(places)}
         self.keep("ranks with partial sums", bool(gradients.partials))
         if gradients.changed is not None:
             self.keep("changed", gradients.changed)
         if any(found):
-            sums = plan.by_block.vector(gradients.squares())
+            sums = plan.by_block.vector(squares)
             self.keep("blocks", sums[:-2])
             self.keep(_TOTAL, sums[-2:-1])
             self.keep("ranks with a gradient", 1)
@@ -101,7 +110,7 @@ class Gradients(BaseMetric):
             return
         for layer, elements in plan.elements.items():  # also from a rank that holds no part of the gradient
             self.add(layer, "elements", elements)
-        for layer, total in plan.sums(gradients.squares()).items() if any(found) else ():
+        for layer, total in plan.sums(squares).items() if any(found) else ():
             if any(found[position] for position in plan.positions[layer]):
                 self.add(layer, "squares", total)
         for layer, positions in plan.positions.items() if gradients.partials else ():

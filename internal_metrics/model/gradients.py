@@ -128,6 +128,12 @@ class StepGradients:
         """By position: whether it has a value in `squares`."""
         return self._settle()[1]
 
+    def not_applied(self) -> set[int]:
+        """The positions whose optimizer has sat this step out, as in a GAN whose two take turns."""
+        idle = [] if self._training.scales_loss else self._training.idle_optimizers()  # a scaler skips for a reason
+        positions = {position for optimizer in idle for position in self._positions(optimizer)}
+        return positions.difference(*(self._positions(optimizer) for _, optimizer in self._applied if positions))
+
     def _begin(self) -> None:
         if self._began:
             return

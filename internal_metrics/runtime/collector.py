@@ -141,6 +141,10 @@ class Collector:
         affected = [metric for metric in metrics if metric.needs_softmax or not isinstance(error, NoSoftmax)]
         self.metrics.note_failure(affected, layer, error)
 
+    def parameters(self) -> list[Tensor]:
+        """What the model's modules hold."""
+        return self.context.parameters.tensors
+
     @_unobserved
     def gradients_final(self) -> None:
         """Backward has ended, and neither clipping nor the optimizer has run."""
@@ -175,6 +179,7 @@ class Collector:
         context, gradients = self.context, self.context.gradients
         if gradients.is_waiting:  # neither clipping nor an optimizer came, or they are compiled
             self.gradients_final()
+        context.training.follow_optimizers()
         if context.sampled:
             self.trained = context.training.optimizer_stepped or (gradients.was_read and any(gradients.found()))
         for metric in self.metrics.running(self.metrics.all):

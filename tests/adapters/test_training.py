@@ -45,7 +45,7 @@ def set_gradient(model):
 
 
 def listener(on_final):
-    return mock.Mock(gradients_final=on_final, put_off_gradients=lambda: False)
+    return mock.Mock(gradients_final=on_final, put_off_gradients=lambda: False, parameters=list)
 
 
 def norm(monitor):

@@ -1,6 +1,8 @@
 """The gradient that each optimizer applied, whenever it steps."""
 
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -120,6 +122,54 @@ def test_gradients_from_autograd_grad_or_for_some_inputs(how, to_none):
                 optimizer.step()
                 optimizer.zero_grad(set_to_none=to_none)
     assert total(monitor) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:internal-metrics")
+@pytest.mark.parametrize("in_turns", [False, True])
+def test_parts_that_are_called_by_themselves(in_turns):
+    model = nn.ModuleDict({"G": nn.Linear(4, 8), "D": nn.Linear(8, 1)})
+    optimizers = {name: torch.optim.SGD(part.parameters(), 0.01) for name, part in model.items()}
+    with Monitor(model, optimizer=list(optimizers.values()), interval=1, checks=False, strict=True) as monitor:
+        for step in range(4):
+            applied = {}
+            with monitor.step():
+                for name in "DG"[step % 2] if in_turns else "DG":
+                    optimizers[name].zero_grad()
+                    fake = model.G(torch.randn(16, 4))
+                    model.D(fake.detach() if name == "D" else fake).square().mean().backward()
+                    applied[f"grad_norm/{name}"] = norm(model[name].parameters())
+                    optimizers[name].step()
+            found = {tag: value for tag, value in monitor.latest()["scalars"].items() if tag.startswith("grad_norm/")}
+            assert found == pytest.approx(applied | {"grad_norm/total": math.hypot(*applied.values())}, rel=1e-5)
+    assert ("did not step" in (monitor.coverage()["grad_norm/D"] or "")) == in_turns
+
+
+def test_a_penalty_on_the_weights_counts_and_another_models_backward_does_not():
+    model, other, code = Nano(), nn.Linear(2, 1), torch.autograd.backward.__code__
+    with Monitor(model, strict=True) as monitor, monitor.step():
+        backward(model)
+        model.lm_head.weight.square().sum().backward()
+        expected = norm(model.parameters())
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        other(torch.ones(2)).backward()
+    assert total(monitor) == pytest.approx(expected, rel=1e-5)
+    assert torch.autograd.backward.__code__ is code
+
+
+def test_an_optimizer_that_is_replaced_is_followed_and_freed():
+    model = Nano()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+    old = weakref.ref(optimizer)
+    with Monitor(model, optimizer=optimizer, interval=4, preset="full", strict=True) as monitor:
+        for step in range(1, 5):
+            optimizer = torch.optim.AdamW(model.parameters(), 1e-4) if step == 3 else optimizer
+            with monitor.step():
+                backward(model)
+                optimizer.step()
+                optimizer.zero_grad()
+        assert monitor.latest()["history"]["lr"] == [1e-3, 1e-4, 1e-4]
+        gc.collect()
+        assert old() is None
 
 
 def test_complex_parameters():
