@@ -120,6 +120,7 @@ def frames_guarded(client: Client) -> Iterator[None]:
             for code in filter(None, (reference() for reference in _HOOKED.values())):  # they would fill its cache
                 _drop_graphs(code)
             _HOOKED.clear()
+            _EXTRA.clear()  # a torch.compiler.reset() would go unseen from now on
 
 
 def _graphs_of(code: CodeType) -> list[Any]:
