@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -17,6 +18,13 @@ if capability := os.environ.get("ATEN_CPU_CAPABILITY"):  # Inductor's cache woul
 @pytest.fixture(autouse=True)
 def _no_precision_left_over():
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 sets it for good
+
+
+def pytest_runtest_teardown(item, nextitem):
+    """Between files, put the imported libraries out of the garbage collector's sight. They are most of its work."""
+    if nextitem is not None and nextitem.path != item.path:
+        gc.collect()
+        gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -33,6 +33,12 @@ def measure(model, *batches, backward=True, **fields):
         return monitor.latest(), monitor.coverage()
 
 
+def absent(coverage):
+    """The tags that `measure` lacks, apart from those that need an optimizer's step."""
+    needs_optimizer = ("lost_updates/", "adam_staleness/", "checks/")
+    return [tag for tag, reason in coverage.items() if reason and not tag.startswith(needs_optimizer)]
+
+
 def padded(lengths, side="right", width=None, seed=0):
     """A batch whose rows have these many real tokens."""
     width = width or max(lengths)

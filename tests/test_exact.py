@@ -8,7 +8,7 @@ import transformers
 
 from . import zoo
 from .reference import Reference, mismatches, without_noise
-from .support import build, checkpointed, measure, packed, padded, values
+from .support import absent, build, checkpointed, measure, packed, padded, values
 
 QUIET = {"gpt2": {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}}
 LAYOUTS = {
@@ -53,7 +53,7 @@ def test_values_match_float64(name, layout, backend, reentrant):
     expected["tokens/step"] = sum(int(batch.get("attention_mask", batch["input_ids"] >= 0).sum()) for batch in batches)
     assert len(reference.attention) == 4
     assert not mismatches(record, expected)
-    assert [tag for tag, reason in coverage.items() if reason] == ["throughput/mfu"]
+    assert absent(coverage) == ["throughput/mfu"]
 
 
 def test_the_reference_can_fail():

@@ -7,22 +7,22 @@ from typing import Any
 
 from ..integrations.base import CallbackBase
 from ..monitor import Monitor
-from .session import SESSION
+from .process import PROCESS
 
 
 class Ours(CallbackBase):
     """Writes to --out, and marks its monitor as ours. It comes first among the bases of a trainer's adapter."""
 
     def _start(self, model: Any, folder: str | Path, *args: Any, **kwargs: Any) -> Monitor:
-        with SESSION.building():
-            return super()._start(model, SESSION.settings.out or folder, *args, **kwargs)
+        with PROCESS.building():
+            return super()._start(model, PROCESS.settings.out or folder, *args, **kwargs)
 
 
 class Added(Ours):
     """A callback with the settings of --config."""
 
     def __init__(self) -> None:
-        super().__init__(SESSION.settings.config)
+        super().__init__(PROCESS.settings.config)
 
     def _start_among(self, owner: Any, start: Callable[[], None]) -> None:
         """Call `start`, or leave `owner.callbacks` if the script monitors itself. Also leave if `start` fails."""
@@ -36,12 +36,12 @@ class Added(Ours):
                 for callback in ours:
                     callback._stop()
 
-        SESSION.trainer_begins()
+        PROCESS.trainer_begins()
         if script_monitors(owner.callbacks):
             leave()
             return
-        SESSION.on_displaced = leave
-        with SESSION.contained("attaching to the trainer", then=leave):
+        PROCESS.on_displaced = leave
+        with PROCESS.contained("attaching to the trainer", then=leave):
             start()
 
 
@@ -52,4 +52,4 @@ def without_added(callbacks: Iterable[Any]) -> list[Any]:
 
 def script_monitors(callbacks: Iterable[Any]) -> bool:
     """Whether the script has built a monitor, or has a callback that will."""
-    return SESSION.script_has_monitor or any(isinstance(item, CallbackBase) for item in without_added(callbacks))
+    return PROCESS.script_has_monitor or any(isinstance(item, CallbackBase) for item in without_added(callbacks))

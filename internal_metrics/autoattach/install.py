@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .loop import LoopFinder
-from .session import SESSION
+from .process import PROCESS
 from .wrapping import call_after, call_before
 
 _FINDER = LoopFinder()
@@ -17,13 +17,13 @@ _FINDER = LoopFinder()
 
 def prepare(name: str) -> None:
     """Wrap the place where training begins in a module that has just been imported."""
-    with SESSION.contained(f"preparing {name}"):
+    with PROCESS.contained(f"preparing {name}"):
         PATCHES[name](sys.modules[name])
 
 
 def _attach_to_transformers(handler: Any, *_: Any, **__: Any) -> None:
-    SESSION.trainer_begins()
-    with SESSION.contained("attaching to the Trainer"):
+    PROCESS.trainer_begins()
+    with PROCESS.contained("attaching to the Trainer"):
         from .transformers import attach
 
         attach(handler)
@@ -31,8 +31,8 @@ def _attach_to_transformers(handler: Any, *_: Any, **__: Any) -> None:
 
 def _wrap_lightning(package: str, module: Any) -> None:
     def before_fit(trainer: Any, *_: Any, **__: Any) -> None:
-        SESSION.trainer_begins()
-        with SESSION.contained("attaching to Lightning"):
+        PROCESS.trainer_begins()
+        with PROCESS.contained("attaching to Lightning"):
             from .lightning import attach
 
             attach(trainer, package)
@@ -45,9 +45,9 @@ def _wrap_torchtitan(module: Any) -> None:
 
     @functools.wraps(original)
     def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        SESSION.trainer_begins()
+        PROCESS.trainer_begins()
         attachment, failed = None, True
-        with SESSION.contained("attaching to torchtitan"):
+        with PROCESS.contained("attaching to torchtitan"):
             from .pretraining import attach_torchtitan
 
             attachment = attach_torchtitan(trainer)
@@ -56,15 +56,15 @@ def _wrap_torchtitan(module: Any) -> None:
             return result
         finally:
             if attachment is not None:
-                with SESSION.contained("detaching"):
+                with PROCESS.contained("detaching"):
                     attachment.close(error=failed)
 
     module.Trainer.train = train
 
 
 def _attach_to_olmo_core(trainer: Any) -> None:
-    SESSION.trainer_begins()
-    with SESSION.contained("attaching to OLMo-core"):
+    PROCESS.trainer_begins()
+    with PROCESS.contained("attaching to OLMo-core"):
         from .olmo_core import attach
 
         attach(trainer)
@@ -75,9 +75,9 @@ def _wrap_megatron(module: Any) -> None:
 
     @functools.wraps(original)
     def get_megatron_optimizer(config: Any, model_chunks: Any, *args: Any, **kwargs: Any) -> Any:
-        SESSION.trainer_begins()
+        PROCESS.trainer_begins()
         optimizer = original(config, model_chunks, *args, **kwargs)
-        with SESSION.contained("attaching to Megatron-Core"):
+        with PROCESS.contained("attaching to Megatron-Core"):
             from .pretraining import attach_megatron
 
             attach_megatron(model_chunks, optimizer)
@@ -89,7 +89,7 @@ def _wrap_megatron(module: Any) -> None:
 PATCHES: dict[str, Callable[[Any], None]] = {
     "torch": lambda _: _FINDER.wrap_torch(),
     "internal_metrics.monitor": lambda module: call_before(
-        module.Monitor, "__init__", lambda *_, **__: SESSION.monitor_is_being_built()
+        module.Monitor, "__init__", lambda *_, **__: PROCESS.monitor_is_being_built()
     ),
     "deepspeed.runtime.engine": lambda module: call_after(
         module.DeepSpeedEngine, "__init__", lambda engine, *_, **__: _FINDER.add_engine(engine)
@@ -104,6 +104,6 @@ PATCHES: dict[str, Callable[[Any], None]] = {
     "megatron.core.optimizer": _wrap_megatron,
     # The script's own `attach` would refuse an optimizer to which we are attached.
     "internal_metrics.integrations.megatron": lambda module: call_before(
-        module, "attach", lambda *_, **__: SESSION.monitor_is_being_built()
+        module, "attach", lambda *_, **__: PROCESS.monitor_is_being_built()
     ),
 }

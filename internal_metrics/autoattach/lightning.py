@@ -6,7 +6,7 @@ from typing import Any
 
 from ..integrations.lightning import InternalMetricsCallback
 from .callbacks import Added, script_monitors
-from .session import SESSION
+from .process import PROCESS
 
 
 class AddedCallback(Added, InternalMetricsCallback):
@@ -20,7 +20,7 @@ class AddedCallback(Added, InternalMetricsCallback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """A spawned process has not seen the call of `fit`."""
         if stage == "fit":
-            SESSION.trainer_begins()
+            PROCESS.trainer_begins()
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         """Attach, unless the module's `configure_callbacks` has brought the script's own callback."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .session import SESSION
+from .process import PROCESS
 from .wrapping import call_after, call_before
 
 if TYPE_CHECKING:
@@ -51,14 +51,14 @@ class LoopFinder:
                 follower.add_engine(engine)
 
     def _started(self) -> "StepFollower | None":
-        if SESSION.has_trainer or SESSION.script_has_monitor:
+        if PROCESS.has_trainer or PROCESS.script_has_monitor:
             return None
         if self._follower is None:
-            with SESSION.contained("looking for the training loop"):
+            with PROCESS.contained("looking for the training loop"):
                 from .steps import StepFollower
 
                 self._follower = StepFollower(self._scalers)
-                SESSION.on_displaced = self._follower.give_way
+                PROCESS.on_displaced = self._follower.give_way
         return self._follower if self._follower and not self._follower.closed else None
 
     def _after_scaler_step(self, scaler: Any, optimizer: Any, *_: Any, **__: Any) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 from ..integrations.megatron import MegatronAttachment
 from ..integrations.torchtitan import TorchtitanAttachment
 from .callbacks import Ours
-from .session import SESSION
+from .process import PROCESS
 
 
 class _Torchtitan(Ours, TorchtitanAttachment):
     def _start_run(self) -> None:
-        with SESSION.contained("attaching to torchtitan", then=self.close):
+        with PROCESS.contained("attaching to torchtitan", then=self.close):
             super()._start_run()
 
 
@@ -22,18 +22,18 @@ class _Megatron(Ours, MegatronAttachment):
 
 def attach_torchtitan(trainer: Any) -> TorchtitanAttachment | None:
     """Called before `train`. None if the script monitors itself."""
-    if SESSION.script_has_monitor or "_internal_metrics" in vars(trainer):
+    if PROCESS.script_has_monitor or "_internal_metrics" in vars(trainer):
         return None
-    attachment = _Torchtitan(trainer, SESSION.settings.config)
+    attachment = _Torchtitan(trainer, PROCESS.settings.config)
     _close_if_displaced(attachment)
     return attachment
 
 
 def attach_megatron(chunks: Any, optimizer: Any) -> None:
     """Called with each new optimizer, which is before a checkpoint is loaded. The latest one is followed."""
-    if not SESSION.script_has_monitor:
-        SESSION.displace()
-        _close_if_displaced(_Megatron(list(chunks), optimizer, None, None, SESSION.settings.config))
+    if not PROCESS.script_has_monitor:
+        PROCESS.displace()
+        _close_if_displaced(_Megatron(list(chunks), optimizer, None, None, PROCESS.settings.config))
 
 
 def _close_if_displaced(attachment: TorchtitanAttachment | MegatronAttachment) -> None:
@@ -43,5 +43,5 @@ def _close_if_displaced(attachment: TorchtitanAttachment | MegatronAttachment) -
         if (method := close()) is not None:
             method()
 
-    SESSION.on_displaced = close_if_alive
+    PROCESS.on_displaced = close_if_alive
     multiprocessing.util.Finalize(None, close_if_alive, exitpriority=0)  # a forked rank runs no `atexit` handler

@@ -24,7 +24,7 @@ from ..hooks.compat.calls import MODULE_CALL, inside_another_step, is_compiled
 from ..hooks.compat.patching import intercept, never_compiled_alone
 from ..hooks.cuda_graphs import is_capturing
 from .models import find_model, holds_any, parameters_of, trained_roots
-from .session import SESSION
+from .process import PROCESS
 from .watched import Watched
 from .wrapping import call_after
 
@@ -53,7 +53,7 @@ class StepFollower:
 
     def contained(self) -> contextlib.AbstractContextManager[None]:
         """A failure in this block ends the monitoring, and not the training."""
-        return SESSION.contained("following the training loop", then=self.close)
+        return PROCESS.contained("following the training loop", then=self.close)
 
     def add_optimizer(self, optimizer: Any) -> None:
         """Look for its model in the forward passes to come."""
@@ -163,7 +163,7 @@ class StepFollower:
         engines = [item for item in owners if isinstance(item, nn.Module)]
         scalers = [] if engines else [item for item in _alive(self._scalers) if item.is_enabled()]
         if len(scalers) > 1:
-            SESSION.say("of several GradScalers, the last is taken for this model's. If it is not, gradients are off")
+            PROCESS.say("of several GradScalers, the last is taken for this model's. If it is not, gradients are off")
         before, self._watched, self._new = self._watched, None, []
         self._watched = Watched(model, engines[-1:] or owners, scalers[-1] if scalers else None, before)
         # Ahead of the monitor's own exit handler. A process that multiprocessing forked runs only the second kind.
@@ -180,7 +180,7 @@ class StepFollower:
             self._stepped_in_graph = True
         elif id(optimizer) in watched.optimizer_ids and not is_capturing():
             nested = inside_another_step(sys._getframe(1))
-            with SESSION.contained("following the training loop", then=self._go_idle):
+            with PROCESS.contained("following the training loop", then=self._go_idle):
                 self._optimizer_stepped(watched, optimizer, may_end=not nested)
 
     def _go_idle(self) -> None:

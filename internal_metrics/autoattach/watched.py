@@ -10,7 +10,7 @@ from torch import nn
 from ..hooks.discovery.wrappers import unwrap
 from .callbacks import Added
 from .models import parameters_of
-from .session import SESSION
+from .process import PROCESS
 
 
 class Watched(Added):
@@ -94,10 +94,10 @@ class Watched(Added):
 
     def _state_limits(self) -> None:
         if self.config.on_alert == "save":
-            SESSION.say("on_alert='save' needs a trainer that saves checkpoints. In this loop, alerts only warn")
+            PROCESS.say("on_alert='save' needs a trainer that saves checkpoints. In this loop, alerts only warn")
         own = {id(parameter) for parameter in self.model.parameters()}
         if outside := set().union(*map(parameters_of, self.optimizers)) - own:
-            SESSION.say(
+            PROCESS.say(
                 f"only {type(self.bare).__name__} is watched. The optimizer has {len(outside)} more parameter tensors, "
                 "which grad_norm and the other totals leave out"
             )

@@ -235,7 +235,7 @@ def two_models(watch):
 
 
 def stops(watch):
-    sys.modules["internal_metrics.autoattach.session"].SESSION.settings.config["on_alert"] = "stop"
+    sys.modules["internal_metrics.autoattach.process"].PROCESS.settings.config["on_alert"] = "stop"
     model = Nano()
     train(
         lambda *_, **__: contextlib.nullcontext,

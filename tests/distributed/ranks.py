@@ -1,9 +1,13 @@
 """Real ranks over gloo on loopback. Starting them is slow, so one launch runs many scenarios."""
 
+import contextlib
 import datetime
+import gc
 import importlib
+import multiprocessing
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
@@ -28,22 +32,19 @@ def launch(module, scenarios, world, folder):
     }
     shared["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     with (folder / "log").open("w") as log:
-        processes = [
-            subprocess.Popen(
-                [sys.executable, "-m", __name__, module, str(folder), *scenarios],
-                env=os.environ | shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)},
-                cwd=Path(__file__).parents[2],
-                stdout=log,
-                stderr=log,
-            )
-            for rank in range(world)
-        ]
+        process = subprocess.Popen(
+            [sys.executable, "-m", __name__, module, str(folder), *scenarios],
+            env=os.environ | shared,
+            cwd=Path(__file__).parents[2],
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
         try:
-            for process in processes:
-                process.wait(420)
+            process.wait(600)
         finally:
-            for process in processes:
-                process.kill()
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
     def results(scenario):
         paths = [folder / f"{scenario}.{rank}" for rank in range(world)]
@@ -58,17 +59,33 @@ def launch(module, scenarios, world, folder):
     return results
 
 
-if __name__ == "__main__":
-    module, folder, *scenarios = sys.argv[1:]
+def run_rank(rank, module, folder, scenarios):
+    os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank)}
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
     for scenario in scenarios:
         name, *options = scenario.split("-")
         try:
-            result = "passed", getattr(importlib.import_module(module), name)(Path(folder) / scenario, *options)
+            result = "passed", getattr(module, name)(Path(folder) / scenario, *options)
         except pytest.skip.Exception as skip:
             result = "skipped", str(skip)
         except Exception:
             result = "failed", traceback.format_exc()
         Path(folder, f"{scenario}.{dist.get_rank()}").write_bytes(pickle.dumps(result))
     dist.barrier()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    name, folder, *scenarios = sys.argv[1:]
+    gc.disable()
+    module = importlib.import_module(name)  # once, since it takes longer than most scenarios
+    importlib.import_module("torch._dynamo")
+    gc.freeze()
+    gc.enable()
+    fork = multiprocessing.get_context("fork").Process
+    ranks = [fork(target=run_rank, args=(n, module, folder, scenarios)) for n in range(int(os.environ["WORLD_SIZE"]))]
+    for process in ranks:
+        process.start()
+    for process in ranks:
+        process.join()
     os._exit(0)

@@ -11,7 +11,7 @@ from torch import nn
 from internal_metrics import Monitor, register_attention
 
 from ..reference import attention_tags, mismatches, softmax_rows
-from ..support import build, measure, padded, values
+from ..support import absent, build, measure, padded, values
 from ..toys import BareMoe, Mixer, Nano, OneLayer, tokens
 
 
@@ -33,9 +33,7 @@ def test_nanogpt(mixer):
     expected = attention_tags("transformer.h.1.mix", [[part.transpose(0, 1).flatten(1) for part in rows]])
     record, coverage = measure(model, {"idx": tokens(), "targets": tokens().fill_diagonal_(-1)})
     assert not mismatches(record, expected | {"tokens/step": 16, "tokens/labelled": 14})
-    needs_optimizer = ("lost_updates/", "adam_staleness/", "checks/")
-    absent = [tag for tag, reason in coverage.items() if reason and not tag.startswith(needs_optimizer)]
-    assert absent == ["throughput/mfu"]
+    assert absent(coverage) == ["throughput/mfu"]
 
 
 @pytest.mark.parametrize("batch_first", [True, False])

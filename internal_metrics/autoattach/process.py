@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from .settings import Settings, withdraw_closing_message
 
 
-class Session:
+class Process:
     """What the attachments of one process share."""
 
     def __init__(self) -> None:
@@ -79,4 +79,4 @@ class Session:
                 detach()
 
 
-SESSION = Session()
+PROCESS = Process()
