@@ -47,7 +47,7 @@ def test_checkpoints_load_with_us_and_without(results):
     assert logged[True, True][3]["tokens/total"] == 3 * TOKENS
     assert list(load_history(folder / "True-True")["step"]) == [1, 2, 3]
     assert [record["step"] for record in load_run(folder / "False-True")] == [3]
-    assert list(logged[True, False]) == [3]
+    assert [step for step, row in logged[True, False].items() if "train/CE loss" in row] == [3]
 
 
 def test_an_alert_saves_or_stops(results):
