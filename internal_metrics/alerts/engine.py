@@ -23,6 +23,7 @@ from .sample import BuiltinSample, StepFacts, UserSample
 from .validation import check_muted, check_rules, checked_memory, idle_action
 
 _STATE_VERSION = 1
+_AFTER_RESUME = " This began with the first step after the resume: first check that the model's weights were loaded."
 
 
 class AlertEngine:
@@ -45,6 +46,7 @@ class AlertEngine:
         self._episodes: dict[str, dict[str, Episode]] = {}
         self._age = 0
         self._every_step, self._held, self._causes = EveryStep(), Held(), Causes()
+        self._awaits_first_step, self._resumed_with = False, 0
         self._families_read: set[tuple[str, str]] = set()
         self._last_read: dict[str, list[str]] = {}
         self._problems: deque[tuple[str, BaseException | None]] = deque()
@@ -88,6 +90,7 @@ class AlertEngine:
         """Forget all reference levels and episodes."""
         self._memory, self._episodes, self._age, self._every_step = {}, {}, 0, EveryStep()
         self._held, self._causes = Held(), Causes()
+        self._awaits_first_step, self._resumed_with = False, 0
 
     def raise_pending(self) -> None:
         """On the training thread: warn of each rule's problem once, or under `strict` raise its error."""
@@ -126,7 +129,7 @@ class AlertEngine:
             for kind, episodes in state["episodes"].items()
             if kind != "grad_spike"
         }
-        self._age = 0
+        self._age, self._awaits_first_step = 0, True
 
     def _run(self, record: StepRecord, facts: StepFacts, *, is_end: bool) -> tuple[list[Alert], list[Alert]]:
         """Run the every-step rules, and then the sampled ones. The end has no sample, but may have a NaN."""
@@ -156,12 +159,17 @@ class AlertEngine:
     def _run_every_step(self, step: int, facts: StepFacts, *, is_end: bool) -> tuple[list[Alert], list[Alert]]:
         """What was held, and what the steps after those settle."""
         (until, alerts, notes), self._held = self._held, Held()
+        if self._awaits_first_step and facts.steps:
+            self._awaits_first_step, self._resumed_with = False, facts.steps[0].number
         if rules := [rule for rule in self._rules.values() if rule.every_step]:
             new = dataclasses.replace(facts, steps=[one for one in facts.steps if until is None or one.number > until])
             with self._disabling_on_error(rules, step):
                 found, noted = self._every_step.run(
                     rules, new, self._config.thresholds, self._causes, step if is_end else None
                 )
+                for alert in found:
+                    if alert["kind"] in ("loss_spike", "divergence") and alert.get("since") == self._resumed_with:
+                        alert["message"] += _AFTER_RESUME
                 return [*alerts, *found], [*notes, *noted]
         return list(alerts), list(notes)
 

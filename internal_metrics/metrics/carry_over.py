@@ -1,8 +1,9 @@
-"""Whether a step's backward pass adds to gradients that the optimizer has already applied."""
+"""Whether an optimizer applies gradients that it has applied before, with the new ones added to them."""
 
 import contextlib
 import functools
 import itertools
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -44,7 +45,9 @@ class CarryOverCheck(Check, BaseMetric):
         self._witnesses: list[list[Any]] = []  # by optimizer
         self._is_partial: list[bool] = []  # whether most of its gradients were cleared
         self._looks: dict[int, list[Tensor | None]] = {}  # by a witness's id: whether its gradient had a value
+        self._added_to: set[int] = set()  # the witnesses whose `.grad` backward has filled, as autograd.grad does not
         self._hooks = contextlib.ExitStack()
+        self._steps_eagerly: weakref.WeakSet[Any] = weakref.WeakSet()
         self._reason: str | None = None
         self.load_state_dict({})
 
@@ -60,8 +63,8 @@ class CarryOverCheck(Check, BaseMetric):
         yield from (Slot("", f"{self._stage} {number}", Merge.MAX, 3) for number in range(MOST_OPTIMIZERS))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._stepped = False
-        self._versions: list[list[int]] = []  # of the witnesses, as the step before began
+        self._stepped: set[int] = set()  # the numbers of the optimizers that stepped in the last step to end
+        self._versions: list[list[int]] = []  # of the witnesses, as this step began
         self._since = [0] * MOST_OPTIMIZERS  # from which step on each optimizer's gradients were there at the start
 
     def take_over(self, old: BaseMetric) -> None:
@@ -71,35 +74,33 @@ class CarryOverCheck(Check, BaseMetric):
         context = self.context
         if context.training.engine_finishes:
             return
-        # Of several optimizers, one may accumulate over some steps while the others step.
-        several = self._witnesses if len(self._witnesses) > 1 else []
-        idle = {n for n, (now, then) in enumerate(zip(_versions(several), self._versions, strict=False)) if now == then}
         if context.sampled:
             self._choose_witnesses()
-        self._versions = _versions(self._witnesses) if len(self._witnesses) > 1 else []
+        self._versions = [_versions(witnesses) for witnesses in self._witnesses]
         for number, witnesses in enumerate(self._witnesses):
-            has_applied = self._stepped and number not in idle
-            left = [parameter for parameter in witnesses if parameter.grad is not None] if has_applied else []
+            left = [parameter for parameter in witnesses if number in self._stepped and parameter.grad is not None]
             self._since[number] = (self._since[number] or context.step) if left else 0
             for parameter in left if context.sampled else ():
                 self._looks[id(parameter)] = []
                 self._hooks.callback(parameter.register_hook(self._hook([parameter])).remove)
+                self._hooks.callback(parameter.register_post_accumulate_grad_hook(self._note_sum).remove)
 
     def on_output(self, event: OutputEvent) -> None:
         """FSDP2 adds to a shard's gradient without autograd, so the shard's own hook never runs."""
         if self._looks:
             shards = [p for group in self._witnesses for p in group if id(p) in self._looks and hasattr(p, "to_local")]
+            self._added_to.update(map(id, shards))
             for output in event.outputs if shards else ():
                 if output.grad_fn is not None:
                     output.register_hook(self._hook(shards))
 
     def end_step(self) -> None:
-        self._stepped = self.context.training.optimizer_stepped
-        if self._looks and not any(self._looks.values()):
-            self._reason = "backward did not pass the hooks that look at the gradients, as in a replayed graph"
-        for number, witnesses in enumerate(self._witnesses if self._looks and self._stepped else ()):
-            for parameter in witnesses:
-                looks = self._looks.get(id(parameter), [])
+        self._stepped = set(self._that_stepped())
+        if self._looks and not any(self._looks.get(key) for key in self._added_to):
+            self._reason = "backward was not seen to add to .grad, as in a replayed graph or with torch.autograd.grad"
+        for number, witnesses in enumerate(self._witnesses if self._looks else ()):
+            for parameter in witnesses if number in self._stepped else ():
+                looks = self._looks.get(id(parameter), []) if id(parameter) in self._added_to else []
                 if looks and len(kept := [look for look in looks if look is not None]) == len(looks):
                     known = [self._since[number], self._row_of(parameter) + 1, self._is_partial[number]]
                     device = self.context.stats.device
@@ -108,7 +109,7 @@ class CarryOverCheck(Check, BaseMetric):
 
     def release(self) -> None:
         self._hooks.close()
-        self._looks = {}
+        self._looks, self._added_to = {}, set()
 
     def compute(self, totals: Totals) -> Values:
         names = [type(optimizer).__name__ for optimizer in holders(self.context.training.optimizers)]
@@ -122,6 +123,19 @@ class CarryOverCheck(Check, BaseMetric):
                 )
                 break
         return iter(())
+
+    def _that_stepped(self) -> Iterator[int]:
+        """Optimizers may take turns. Of a compiled step, only the parameters' versions tell whose it was."""
+        training = self.context.training
+        optimizers = holders(training.optimizers)[:MOST_OPTIMIZERS] if training.optimizer_stepped else []
+        for number, optimizer in enumerate(optimizers):
+            if id(optimizer) in training.stepped_optimizers:
+                self._steps_eagerly.add(optimizer)
+                yield number
+            elif optimizer not in self._steps_eagerly and number < len(self._versions):
+                is_alone = len(optimizers) == 1 and not training.stepped_optimizers
+                if is_alone or _versions(self._witnesses[number]) != self._versions[number]:
+                    yield number
 
     def _choose_witnesses(self) -> None:
         """Of each optimizer's parameters that still have a gradient: a small matrix from each end, and the last."""
@@ -157,6 +171,11 @@ class CarryOverCheck(Check, BaseMetric):
 
         return hook
 
+    @never_compiled_alone
+    def _note_sum(self, parameter: Tensor) -> None:
+        if not torch.compiler.is_compiling():
+            self._added_to.add(id(parameter))
+
     def _look(self, parameters: list[Any]) -> None:
         with unobserved():
             for parameter in parameters:
@@ -168,5 +187,5 @@ class CarryOverCheck(Check, BaseMetric):
                 self._looks.get(id(parameter), []).append(grad)
 
 
-def _versions(witnesses: list[list[Any]]) -> list[list[int]]:
-    return [[version_of(parameter) for parameter in group] for group in witnesses]
+def _versions(parameters: list[Any]) -> list[int]:
+    return [version_of(parameter) for parameter in parameters]

@@ -17,7 +17,8 @@ from ..steps.parameters import Backward, Learning, Named, Trained
 from .base import BaseMetric, Context, Slot, Totals, Values
 from .check import Check
 
-_PER_GROUP = 9
+_PER_GROUP = 11
+_ROUNDING = torch.finfo(torch.float32).eps / 2
 _UNREAD = "no backward pass was seen in the last sampled step"
 
 
@@ -45,7 +46,7 @@ class LearningCheck(Check, BaseMetric):
 
     def slots(self) -> Iterator[Slot]:
         yield Slot("", self._stage, Merge.MAX, _PER_GROUP * len(self._sample.groups))
-        yield Slot("", "optimizers", Merge.MAX, 5)
+        yield Slot("", "optimizers", Merge.MAX, 6)
 
     def columns(self) -> Iterator[Column]:
         yield from map(Column, ("squares", "ranks"))
@@ -55,7 +56,8 @@ class LearningCheck(Check, BaseMetric):
         self._members: list[Member] = []
         self._last: Tensor | None = None  # by member: the last step with a gradient other than 0
         self._last_by_group: Tensor | None = None
-        self._last_update = self._last_rate = 0
+        self._last_update = self._last_rate = self._weights_step = 0
+        self._last_calls: dict[int, int] = {}  # by an optimizer's id
         self._rates = [0.0, 0.0]
         self._unfrozen_at: list[float] = [0.0] * len(self._sample.groups)  # inf while it is frozen
 
@@ -65,6 +67,7 @@ class LearningCheck(Check, BaseMetric):
     def begin_step(self) -> None:
         if self.context.sampled and self._weights is None:
             self._weights = self._sample.read("begin", self.context.stats.device)
+            self._weights_step = self.context.step - 1
 
     def end_step(self) -> None:
         context, gradients = self.context, self.context.gradients
@@ -74,6 +77,7 @@ class LearningCheck(Check, BaseMetric):
         self._rates = [self._rates[1], rate or 0.0]
         self._last_rate = self._last_rate if rate == 0 else context.step
         self._last_update = context.step if context.training.optimizer_stepped else self._last_update
+        self._last_calls |= dict.fromkeys(context.training.stepped_optimizers, context.step)
         if gradients.was_read:
             squares = gradients.squares()
             if self._last is None or gradients.members is not self._members or self._last.device != squares.device:
@@ -99,8 +103,8 @@ class LearningCheck(Check, BaseMetric):
             self._reasons = dict.fromkeys(self.kinds(), "the parameters could not be read")
             return iter(())
         found = [one for stage, named in self._stages.items() for one in _trained(named, stats.get(stage, []))]
-        has_optimizer, last_update, last_rate, rate, rate_before = stats["optimizers"]
-        fact = Learning(found, bool(has_optimizer), int(last_update), int(last_rate), rate, rate - rate_before)
+        has_optimizer, update, call, last_rate, rate, rate_before = stats["optimizers"]
+        fact = Learning(found, bool(has_optimizer), int(update), int(call), int(last_rate), rate, rate - rate_before)
         totals.steps[-1].add_fact(fact)
         reasons = {}
         if all(one.moved is None for one in found):
@@ -132,6 +136,7 @@ class LearningCheck(Check, BaseMetric):
         context, sample, device = self.context, self._sample, self.context.stats.device
         gradients, weights = context.gradients, sample.read("end", device)
         before, self._weights = self._weights, weights
+        steps, self._weights_step = context.step - self._weights_step, context.step
         reached: set[int] = set()
         unsummed: set[int] = set()
         if gradients.was_read:
@@ -146,19 +151,33 @@ class LearningCheck(Check, BaseMetric):
             [row in reached for row in range(len(trainable))],
             sample.is_readable if before is not None else [False] * len(trainable),
             *self._optimized.describe(),
+            [-1 if owner is None else self._last_calls.get(id(owner), 0) for owner in self._optimized.owners()],
         ]
         from_host = upload([value for values in known for value in values], device).view(len(known), -1)
         last = self._fold(device).clamp_(min=from_host[0])  # a frozen parameter has not been waiting for a gradient
-        moved = (weights != (weights if before is None else before.to(device))).any(1)
-        self.keep_largest("", self._stage, torch.cat([last, moved, from_host[1:].flatten()]))
-        optimizers = [bool(context.training.optimizers), self._last_update, self._last_rate, *self._rates[::-1]]
+        movement = _movement(weights if before is None else before.to(device), weights, steps)
+        self.keep_largest("", self._stage, torch.cat([last, *movement, from_host[1:].flatten()]))
+        last_steps = self._last_update, max(self._last_calls.values(), default=0), self._last_rate
+        optimizers = [bool(context.training.optimizers), *last_steps, *self._rates[::-1]]
         self.keep_largest("", "optimizers", upload(optimizers, device))
+
+
+def _movement(before: Tensor, after: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+    """By row: the share of elements that moved, and whether more happened than a shrinking and its rounding."""
+    differs = after != before
+    share = differs.sum(1, dtype=torch.float64) / (differs | (before != 0)).sum(1).clamp_(min=1)
+    size = before.norm(dim=1)
+    factor = (before * after).sum(1) / size.square()
+    rest = after.addcmul(before, factor[:, None], value=-1).norm(dim=1)
+    shrank = (rest <= steps * _ROUNDING * size) & (rest < (1 - factor) * size)
+    return share, (share > 0) & ~shrank
 
 
 def _trained(named: list[Named], values: list[float]) -> Iterator[Trained]:
     count = len(named)
     for row, one in enumerate(named if values else ()):
-        last, moved, trainable, unfrozen_at, reached, readable, optimized, rate, rounded = values[row::count]
+        last, moved, learned, trainable, unfrozen_at, reached, readable, *of_optimizer = values[row::count]
+        optimized, rate, rounded, last_call = of_optimizer
         if trainable > 0:
             yield Trained(
                 one,
@@ -169,4 +188,7 @@ def _trained(named: list[Named], values: list[float]) -> Iterator[Trained]:
                 None if optimized == 0 else optimized > 0,
                 rate if 0 <= rate < math.inf else None,
                 str(ROUNDED[int(rounded) - 1]).removeprefix("torch.") if rounded > 0 else None,
+                moved,
+                moved > 0 >= learned,
+                int(last_call) if last_call >= 0 else None,
             )

@@ -98,7 +98,8 @@ class MomentsCheck(Check, BaseMetric):
 
 def _moments(optimizer: Any) -> Iterator[Tensor]:
     """The state tensors of a few parameters, without counters and without copies of the weights."""
-    states = list(getattr(optimizer, "state", {}).values())
+    local = getattr(optimizer, "optim", None)  # ZeroRedundancyOptimizer keeps this rank's state in another optimizer
+    states = list((getattr(optimizer, "state", None) or getattr(local, "state", {})).values())
     states = [state for state in states if isinstance(state, dict) and state]
     for state in itertools.islice(states, 0, None, len(states) // _PARAMETERS + 1):
         for key, value in state.items():

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from ..distributed.shards import Shard
 from ..distributed.statistics import upload
-from ..model.adam import AdamStates
+from ..model.adam import AdamStates, Betas
 from ..model.gather import Piece
-from ..model.optimized import Optimized
+from ..model.optimized import Optimized, holders
 from ..model.sample import Rows, WeightSample, piece_of
 from .base import BaseMetric, Context, Slot, Totals, Values
 
@@ -126,19 +126,28 @@ class AdamStaleness(_OverGroups, BaseMetric):
         super().__init__(context)
         self._gathers = [self._rows.gather() for _ in range(2)]
         self._before: Tensor | None = None
+        self._betas: Betas = {}  # as the step began
+        self._rate: float | None = None
+        self._knows_betas = True
 
     def why_absent(self, tag: str, layer: str) -> str:
+        if not self._knows_betas:
+            return "Adam's betas changed within this step, and it is not known whether before or after the update"
         return "no Adam with plain exp_avg and exp_avg_sq, among the monitor's optimizers, updated it in this step"
 
     def begin_step(self) -> None:
         states = AdamStates(self.context.training.optimizers)
+        self._betas, self._rate = states.betas(), _on_host(self.context.training.learning_rate)
         found = [states.of(shard) for members in self._sample.masters() for shard in members]
         self._before = self._gathers[0]([state and state.first for state in found], self.context.stats.device)
 
     def end_step(self) -> None:
         if self._before is None or not self.context.training.optimizer_stepped:
             return
-        states, device = AdamStates(self.context.training.optimizers), self.context.stats.device
+        states, device = self._states_as_applied(), self.context.stats.device
+        self._knows_betas = states is not None
+        if states is None:
+            return
         found = [states.of(shard) for members in self._sample.masters() for shard in members]
         if not any(found):
             return
@@ -160,6 +169,21 @@ class AdamStaleness(_OverGroups, BaseMetric):
         for layer, sums in self._by_layer(totals).items():
             means = [total / count for total, count in sums]
             yield f"adam_staleness/{layer}", math.nan if any(map(math.isnan, means)) else math.sqrt(max(means))
+
+    def _states_as_applied(self) -> AdamStates | None:
+        """A schedule such as OneCycleLR sets β₁ along with the rate, and the rate of the update itself is known."""
+        training = self.context.training
+        states = AdamStates(training.optimizers)
+        if all(self._betas.get(key, betas) == betas for key, betas in states.betas().items()):
+            return states
+        applied, now = _on_host(training.learning_rate), _on_host(holders(training.optimizers)[0].param_groups[0]["lr"])
+        if not training.stepped_optimizers or (applied == self._rate) == (applied == now):
+            return None
+        return states if applied == now else AdamStates(training.optimizers, self._betas)
+
+
+def _on_host(rate: Tensor | float | None) -> float | None:
+    return None if rate is None or (isinstance(rate, Tensor) and not rate.is_cpu) else float(rate)
 
 
 def _aligned(gradient: Tensor, master: Shard) -> Piece:

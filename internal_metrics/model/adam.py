@@ -12,6 +12,8 @@ from .gather import Piece
 from .optimized import holders
 
 _SMALLEST = 1e-300
+Betas = dict[int, tuple[Any, ...]]
+"""By the id of a parameter group."""
 
 
 class AdamState(NamedTuple):
@@ -25,9 +27,10 @@ class AdamState(NamedTuple):
 
 
 class AdamStates:
-    """The optimizers as they are now."""
+    """The optimizers as they are now. `betas`, from an earlier call of `betas()`, stand in for the present ones."""
 
-    def __init__(self, optimizers: list[Any]) -> None:
+    def __init__(self, optimizers: list[Any], betas: Betas | None = None) -> None:
+        self._betas = betas or {}
         self._owners = [
             (optimizer, group)
             for optimizer in holders(optimizers)
@@ -42,6 +45,14 @@ class AdamStates:
                 self._held += [(held, (optimizer, group)) for held in optimizer.state]
         self._by_id = {id(held): owner for held, owner in self._held}
         self._by_storage: dict[int, list[Tensor]] | None = None
+
+    def betas(self) -> Betas:
+        """Those that are on the host."""
+        return {
+            id(group): tuple(map(float, group["betas"][:2]))
+            for _, group in self._owners
+            if not any(isinstance(beta, Tensor) and not beta.is_cpu for beta in group["betas"])
+        }
 
     def of(self, shard: Shard) -> AdamState | None:
         """None unless it has `exp_avg` and `exp_avg_sq` in its own shape."""
@@ -63,7 +74,7 @@ class AdamStates:
             if moment.shape != values.shape:
                 return None
             pieces.append((moment, shard.corner))
-        steps, betas = state.get("step", group.get("step")), group["betas"][:2]
+        steps, betas = state.get("step", group.get("step")), self._betas.get(id(group), group["betas"][:2])
         if steps is None or any(isinstance(beta, Tensor) and not beta.is_cpu for beta in betas):
             return None
         return AdamState(pieces[0], pieces[1], (float(betas[0]), float(betas[1])), group["eps"], steps)

@@ -25,12 +25,12 @@ def holders(optimizers: list[Any]) -> list[Any]:
 
 
 class Optimized:
-    """Looks the parameters up anew only when they, or the sizes of the optimizers' groups, have changed."""
+    """Looks the parameters up anew only when they, the optimizers or the sizes of their groups have changed."""
 
     def __init__(self, parameters: Parameters, training: Training, sample: WeightSample) -> None:
         self._parameters, self._training, self._sample = parameters, training, sample
         self._shards: object = None
-        self._sizes: list[int] = []
+        self._sizes: list[tuple[int, int]] = []
         self._group_of: list[int | None] = []
         self._has_wide_copies = False
 
@@ -38,7 +38,7 @@ class Optimized:
         """By group: 1 if it is optimized, −1 if not, 0 if unknown; its rate, or −1; its place in `ROUNDED`, from 1."""
         owned = [(item, group) for item in holders(self._training.optimizers) for group in item.param_groups]
         sample, masters = self._sample, self._sample.masters()
-        sizes = [len(group["params"]) for _, group in owned]
+        sizes = [(id(item), len(group["params"])) for item, group in owned]
         if self._shards is not self._parameters.shards or sizes != self._sizes:
             self._shards, self._sizes = self._parameters.shards, sizes
             self._look_up([group for _, group in owned])
@@ -57,6 +57,11 @@ class Optimized:
             is_direct &= is_known or (bool(owned) and not self._has_wide_copies)
             rounded.append(ROUNDED.index(dtype) + 1 if is_direct and dtype in ROUNDED else 0)
         return optimized, own_rates, rounded
+
+    def owners(self) -> list[Any]:
+        """By group, as of the last `describe()`: its optimizer, or None."""
+        owned = [item for item in holders(self._training.optimizers) for _ in item.param_groups]
+        return [None if number is None else owned[number] for number in self._group_of]
 
     def _look_up(self, groups: list[dict[str, Any]]) -> None:
         numbers = {id(parameter): number for number, group in enumerate(groups) for parameter in group["params"]}

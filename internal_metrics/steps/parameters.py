@@ -43,6 +43,12 @@ class Trained(NamedTuple):
     rate: float | None
     rounds_to: str | None
     """The 16-bit dtype in which its optimizer updates it, with no wider copy and no compensation."""
+    moved_share: float
+    """The share of its sample that differs, on the rank where that is largest."""
+    only_shrank: bool
+    """Whether it has moved only as weight decay moves it: all elements by one factor."""
+    last_call: int | None
+    """The last step in which its own optimizer's step() was seen, or 0. None if its optimizer is not known."""
 
 
 class Learning(NamedTuple):
@@ -51,7 +57,9 @@ class Learning(NamedTuple):
     parameters: list[Trained]
     has_optimizer: bool
     last_update: int
-    """The last step in which an optimizer stepped."""
+    """The last step in which an optimizer stepped with some gradient."""
+    last_call: int
+    """The last step in which an optimizer's step() was seen, with or without one. A compiled step is not seen."""
     last_rate: int
     """The last step in which the first parameter group's rate was not 0."""
     rate: float

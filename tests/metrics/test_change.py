@@ -165,3 +165,28 @@ def test_adam_staleness_of_a_gradient_that_jumps(fused):
         expected = max(ratio.mean().sqrt().item() for ratio in ratios)
         assert monitor.latest()["scalars"][f"adam_staleness/{layer}"] == pytest.approx(expected, rel=1e-4)
     assert monitor.latest()["scalars"]["adam_staleness/transformer.h.1"] > 2
+
+
+@pytest.mark.parametrize("when", ["before", "after", "unknown"])
+def test_adam_staleness_under_a_schedule_of_beta(when):
+    model = Nano()
+    optimizer = torch.optim.AdamW(model.parameters())
+
+    def schedule(step):
+        optimizer.param_groups[0].update(betas=(0.95 - step / 20, 0.999), lr=1e-3 if when == "unknown" else step / 1e4)
+
+    with Monitor(model, optimizer=optimizer, updates=True, interval=3, strict=True) as monitor:
+        for step in range(1, 4):
+            optimizer.zero_grad()
+            with monitor.step():
+                loss_of(model(tokens(seed=step))).backward()
+                if when == "before":
+                    schedule(step)
+                optimizer.step()
+                schedule(step)
+    if when == "unknown":
+        assert "betas changed" in monitor.coverage()["adam_staleness/lm_head"]
+    else:
+        second = optimizer.state[model.lm_head.weight]["exp_avg_sq"].double() / (1 - 0.999**3)
+        expected = (model.lm_head.weight.grad.double() ** 2 / second.clamp(min=1e-16)).mean().sqrt().item()
+        assert monitor.latest()["scalars"]["adam_staleness/lm_head"] == pytest.approx(expected, rel=1e-4)

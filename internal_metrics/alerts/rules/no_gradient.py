@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...steps.inputs import LargestLabel
 from ...steps.parameters import Learning, Named, Trained
 from ..finding import Diagnosis, DiagnosisNote, Finding, Ongoing
 from ..parameters import STEPS, has_signal, listed
@@ -18,6 +19,14 @@ _ADAPTER = (
     "Check that the adapter is enabled and its forward runs (a fused kernel may read only the base weight), that its "
     "factors do not both start at 0, and that reentrant checkpointing has an input that needs a gradient (call "
     "enable_input_require_grads(), or pass use_reentrant=False)."
+)
+_LOSS = (
+    "Check that backward() is called, and that the loss is not cut off from the model by item(), detach(), argmax() "
+    "or a new tensor."
+)
+_FROZEN = (
+    "Check that its parameters still have requires_grad=True, that an adapter which was disabled is enabled again, "
+    "and that no detach() or no_grad() lies between them and the loss."
 )
 _UNUSED = "If that is intended, call requires_grad_(False) on them. Otherwise check that their output reaches the loss."
 
@@ -37,6 +46,7 @@ def no_gradient(sample: BuiltinSample) -> Iterator[Finding]:
     if (learning := sample.fact(Learning)) is None:
         return
     judged = [one for one in learning.parameters if one.is_optimized is not False and not one.named.is_routed]
+    yield from _nothing_to_apply(sample, learning)
     silent = _count(sample, judged)
     faults, doubts = _classify(sample, judged, silent) if silent else ([], [])
     for found in {one.one.named.place: one for one in faults}.values():
@@ -51,6 +61,8 @@ def no_gradient(sample: BuiltinSample) -> Iterator[Finding]:
         is_in_part = all(found.one.named.part == named.part for found in due)
         layer = (named.part if is_in_part else None) or named.place
         advice = _ADAPTER if is_adapter else _CUT
+        if len(silent) == len(judged) and not any(one.has_gradient for one in learning.parameters):
+            text, advice = f"{text}. No other parameter got one either", f"{_LOSS} {advice}"
         cause = "adapters" if is_adapter else "layers"
         yield Diagnosis(layer, last.steps, STEPS, text, since=last.since, cause=cause, advice=advice)
     elif due := [found for found in doubts if found.steps >= STEPS]:
@@ -59,6 +71,21 @@ def no_gradient(sample: BuiltinSample) -> Iterator[Finding]:
         yield DiagnosisNote(
             first.one.named.place, first.steps, STEPS, text, since=first.since, cause="", advice=_UNUSED
         )
+
+
+def _nothing_to_apply(sample: BuiltinSample, learning: Learning) -> Iterator[Finding]:
+    """The model itself is frozen, and the optimizer has no gradient for a soft prompt or the like either."""
+    steps = sample.facts.steps
+    since, count = sample.memory.pop("nothing", (steps[0].number, 0))
+    if learning.parameters or not learning.has_optimizer or learning.last_call < steps[0].number:
+        return
+    if learning.last_update >= since:
+        since, count = learning.last_update + 1, 0
+    count += sum(step.number >= since and has_signal(step) for step in steps)
+    sample.memory["nothing"] = [since, count]
+    if count >= STEPS:
+        text = f"the model's layers are all frozen, and in {count} steps the optimizer has had no gradient to apply"
+        yield Diagnosis(None, count, STEPS, text, since=since, cause="frozen", advice=_FROZEN)
 
 
 def _describe(due: list[_Silent]) -> str:
@@ -102,6 +129,7 @@ def _classify(
         if named.name not in silent:
             learners |= {named.block, named.part, _adapted_layer(named)}
     has_idle_stack = bool(ran) and any(ran.isdisjoint(blocks) for blocks in stacks.values())
+    has_labels = sample.fact(LargestLabel) is not None
     faults, doubts = [], []
     for found in silent.values():
         one, named = found.one, found.one.named
@@ -113,8 +141,8 @@ def _classify(
             blocks = stacks[named.stack]
             if learners.isdisjoint(blocks):  # a second stack may be a teacher, or a tower that is fed a dummy input
                 is_fault = len(stacks) == 1 or (named.is_adapter and not one.has_gradient)
-            else:  # the output of a stack's last layers may be unused
-                was_meant = len(stacks) == 1 and (named.is_adapter or one.last_gradient > 0)
+            else:  # the output of a stack's last layers may be unused, though not by the model's own loss
+                was_meant = len(stacks) == 1 and ((named.is_adapter and has_labels) or one.last_gradient > 0)
                 is_fault = was_meant or not learners.isdisjoint(blocks[blocks.index(named.block) :])
         else:
             is_whole_part = named.part is not None and named.part not in learners

@@ -12,7 +12,7 @@ from ..sample import BuiltinSample
 def stale_gradients(sample: BuiltinSample) -> Iterator[Finding]:
     """Call optimizer.zero_grad() once in every step, after step() or before backward().
 
-    Fires on the second sample in a row whose backward pass adds to gradients that were applied in the step before.
+    Fires on the second sample in a row in which an optimizer applies what it applied in the step before once more.
     """
     if (carried := sample.fact(Carried)) is None:
         sample.memory = {"clean": sample.step}
