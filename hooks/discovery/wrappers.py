@@ -24,7 +24,7 @@ class Parts(nn.ModuleList):
     """The parts of one model that a rank runs, in the order of their stages. It adds nothing to their names."""
 
     @property
-    def training(self) -> bool:  # type: ignore[override]
+    def training(self) -> bool:
         """Nobody calls `train()` on the list, so it asks the parts."""
         return any(part.training for part in self)
 

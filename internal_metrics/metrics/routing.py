@@ -61,7 +61,7 @@ class Routing(BaseMetric):
         if self.watched(self.layers.routers) and self.config.load_balance:
             yield from (("maxvio/total", ""), ("drop_ratio/total", ""))
 
-    def why_absent(self, tag: str, layer: str) -> str:
+    def why_absent(self, tag: str, layer: str) -> str | None:
         reason = super().why_absent(tag, layer)
         if tag.startswith("expert_rank_imbalance"):
             return f"{reason}, or its experts do not divide evenly among the ranks"
