@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .attention.backends.functions import python_kernels_visible
 from .attention.site import AttentionSite
@@ -19,7 +19,7 @@ from .channel import Channel
 from .compat.dispatch import remove_modes, return_lifted_modes, run_unobserved
 from .compat.dynamo import compile_settings, operator_kept
 from .compat.frames import frames_guarded
-from .compat.modules import add_hooks, remove_hooks, run_hook_last
+from .compat.modules import add_hooks, functions_that_copy_hooks, hooks_hidden, remove_hooks, run_hook_last
 from .compat.patching import intercept
 from .compat.pipelining import pipeline_dry_run
 from .discovery.layers import Layers, is_time_first
@@ -96,6 +96,8 @@ class Tracer:
             self._hook(shield.module, fast_path, shield)
         self._patches.enter_context(frames_guarded(self))
         self._patches.enter_context(operator_kept())
+        for function in functions_that_copy_hooks():
+            self._patches.enter_context(intercept(function, self._without_hooks))
         if adjust_dynamo:
             self._patches.enter_context(compile_settings())
 
@@ -226,6 +228,14 @@ class Tracer:
         for module, key in self._hooked:
             remove_hooks(module, key)
         self._hooked, self._outputs, self._sites, self._shields = [], [], [], []
+
+    def _without_hooks(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """A forward pass may be running on another thread, or around this call. Then the hooks must stay."""
+        is_idle = self.channel.owner == threading.get_ident() and not self.channel.thread.entered
+        if not is_idle or (args and isinstance(args[0], Tensor)):  # a sharded checkpoint saves each tensor by itself
+            return function(*args, **kwargs)
+        with hooks_hidden({module for module, _ in self._hooked}):
+            return function(*args, **kwargs)
 
     def _paused(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:

@@ -124,3 +124,19 @@ def test_two_monitors_coexist():
     with second, second.step(last=True):
         model(**batch).loss.backward()
     assert second.latest()["scalars"]["tokens/total"] == 22
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_model_is_scripted_exported_and_saved_without_our_hooks():
+    model = torch.nn.Sequential(torch.nn.Embedding(128, 4), torch.nn.Linear(4, 128))
+    ids, stored = torch.ones(2, 3, dtype=torch.long), io.BytesIO()
+    with Monitor(model, interval=1, strict=True) as monitor:
+        with monitor.step():
+            model(ids).sum().backward()
+        assert torch.equal(torch.jit.script(model)(ids), model(ids))
+        assert "internal_metrics" not in str(torch.export.export(model, (ids,), strict=True).graph)
+        torch.save({"model": model}, stored)
+        with monitor.step():
+            model(ids).sum().backward()
+    assert b"internal_metrics" not in stored.getvalue()
+    assert monitor.latest()["scalars"]["tokens/total"] == 12

@@ -1,8 +1,19 @@
 """A module's tables of hooks."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+import torch
 from torch import nn
+
+_TABLES = (
+    "_forward_pre_hooks",
+    "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks",
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+)
 
 
 def add_hooks(module: nn.Module, key: int, before: Callable[..., None] | None, after: Callable[..., None]) -> None:
@@ -37,11 +48,22 @@ def is_replica(module: nn.Module | None) -> bool:
 
 def remove_hooks(module: nn.Module, key: int) -> None:
     """Undo `add_hooks`."""
-    for hooks in (
-        module._forward_pre_hooks,
-        module._forward_pre_hooks_with_kwargs,
-        module._forward_hooks,
-        module._forward_hooks_with_kwargs,
-        module._forward_hooks_always_called,
-    ):
-        hooks.pop(key, None)
+    for name in _TABLES:
+        getattr(module, name).pop(key, None)
+
+
+def functions_that_copy_hooks() -> list[Callable[..., Any]]:
+    """Those that compile, export or store a model with whatever hooks it has."""
+    return [torch.jit._recursive.create_script_module, torch.export.export, torch.save]
+
+
+@contextlib.contextmanager
+def hooks_hidden(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """For a while, give these modules tables without the hooks of `add_hooks`."""
+    with contextlib.ExitStack() as undo:
+        for module in modules:
+            for name in _TABLES:
+                table = vars(module)[name]
+                undo.callback(vars(module).__setitem__, name, table)
+                vars(module)[name] = type(table)((key, value) for key, value in table.items() if key >= 0)
+        yield

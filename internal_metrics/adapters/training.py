@@ -66,7 +66,7 @@ class Training:
         """Those that were given, those of the engine, and all that they wrap. See `follow_optimizers`."""
         self._given = setup.optimizers
         self.learning_rate: Tensor | float | None = None
-        """The first parameter group's in this step."""
+        """In this step: that of the first parameter group of the first optimizer that steps."""
         self._rate_is_final = False
         self.replayed_graph = False
         """Whether the user's code has replayed a CUDA graph in this step."""
@@ -85,7 +85,7 @@ class Training:
         self.stepped_optimizers: set[int] = set()
         """The ids of the optimizers that have stepped in this step, outside of compiled code."""
         self._has_stepped_before: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._newcomers: list[tuple[Any, Tensor | float | None]] = []  # not among `optimizers`, each with its rate
+        self._rates: dict[Any, Tensor | float | None] = {}  # of those that stepped, but for the first of `optimizers`
         self._queued = self._parameters_hooked = self._unread = self._in_step = False
 
     def topology(self, mesh: Any = None) -> Topology:
@@ -126,7 +126,7 @@ class Training:
             self._model, self.optimizers, self._before_optimizer, self._after_optimizer, self._fail
         )
         self._steps.begin_step()
-        self._in_step, self.stepped_optimizers, self._newcomers = True, set(), []
+        self._in_step, self.stepped_optimizers, self._rates = True, set(), {}
         self.learning_rate, self._rate_is_final = _first_rate(self.optimizers), False
         self._enter(adapter.watch_replays(self._guarded(self._on_replay)) for adapter in self._adapters)
 
@@ -152,14 +152,13 @@ class Training:
 
     def follow_optimizers(self) -> None:
         """As a step ends: an optimizer that has updated an idle one's parameters takes its place."""
-        for new, rate in self._newcomers:
+        for new in [item for item in self._rates if item not in self.optimizers]:
             held = _parameter_ids(new)
             for old in (item for item in self.idle_optimizers() if not held.isdisjoint(_parameter_ids(item))):
-                if self.optimizers and self.optimizers[0] is old:
-                    self.learning_rate = rate
                 for known in (self.optimizers, self._given):
                     known[:] = dict.fromkeys(new if item is old else item for item in known)
-        self._newcomers = []
+        first = next((item for item in self.optimizers if id(item) in self.stepped_optimizers), None)
+        self.learning_rate, self._rates = self._rates.get(first, self.learning_rate), {}
 
     def watch_gradients(self, listener: GradientListener) -> None:
         """Until `release()`, tell a listener whenever the gradients may be final.
@@ -284,8 +283,8 @@ class Training:
         if self._in_step and id(optimizer) not in self.stepped_optimizers:
             self.stepped_optimizers.add(id(optimizer))
             self._has_stepped_before.add(optimizer)
-            if self.optimizers and optimizer not in self.optimizers:
-                self._newcomers.append((optimizer, _first_rate([optimizer])))
+            if self.optimizers and optimizer is not self.optimizers[0]:
+                self._rates[optimizer] = _first_rate([optimizer])
         if self._listener is not None:
             self._listener.optimizer_has_stepped(optimizer)
         elif not self._in_step and self.on_update_outside is not None:

@@ -16,6 +16,7 @@ from typing import NoReturn
 from .settings import PENDING, SETTINGS, Settings, withdraw_closing_message
 
 BOOT = Path(__file__).absolute().with_name("boot")
+_DESCRIPTOR = 187  # shell scripts take the low ones for themselves
 _NOTHING_WATCHED = (
     "internal-metrics: found nothing to watch, so nothing was recorded. It looks for a trainer, or for a torch "
     "optimizer and a forward pass of its model, in Python processes that keep PYTHONPATH and have internal-metrics "
@@ -51,9 +52,12 @@ def _arrange_closing_message() -> None:
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="internal-metrics-", delete=False) as file:
         file.write(_NOTHING_WATCHED)
     os.environ[PENDING] = f"{os.getpid()}:{file.name}"
-    subprocess.Popen(
-        [sys.executable, "-I", "-S", str(BOOT / "sitecustomize.py"), str(os.getpid()), file.name],
-        stdin=subprocess.DEVNULL,
+    reading, writing = os.pipe()
+    subprocess.run(
+        [sys.executable, "-I", "-S", str(BOOT / "sitecustomize.py"), file.name],
+        stdin=reading,
         stdout=subprocess.DEVNULL,
         start_new_session=True,  # out of reach of Ctrl-C
+        check=False,
     )
+    os.dup2(writing, _DESCRIPTOR)  # the command inherits it, so it closes as that ends, in whatever way

@@ -182,6 +182,8 @@ class StepFollower:
             nested = inside_another_step(sys._getframe(1))
             with PROCESS.contained("following the training loop", then=self._go_idle):
                 self._optimizer_stepped(watched, optimizer, may_end=not nested)
+        elif id(optimizer) not in watched.optimizer_ids:
+            PROCESS.say(f"only {type(watched.bare).__name__} is watched. Another optimizer trains something else")
 
     def _go_idle(self) -> None:
         """Close only at exit: torch is going through its optimizer hooks, so none may be removed now."""
@@ -200,6 +202,8 @@ class StepFollower:
             watched.begin_step()
             self._forwards_are_unseen = True
         else:
+            if not watched.in_step and not watched.bare.training and not watched.trains_in_eval_mode:
+                PROCESS.say("the model trains in evaluation mode, so these steps are not measured. Call model.train()")
             watched.note_step(optimizer)
         if may_end:
             self._end_step_if_over()

@@ -29,6 +29,11 @@ sys.exit(7)"""
     assert (done.returncode, done.stderr.count(NOTHING), len(done.stderr.splitlines())) == (7, 1, 1)
 
 
+def test_the_command_has_no_child_that_it_did_not_start(tmp_path):
+    done = run(tmp_path, "--", sys.executable, "-c", "import os; os.wait()")
+    assert "ChildProcessError" in done.stderr
+
+
 def test_a_signal_reaches_the_command_and_its_death_is_ours(tmp_path):
     script = "trap 'echo got; kill -PIPE $$' TERM; echo ready; while :; do sleep 0.05; done"
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -172,6 +172,15 @@ def test_an_optimizer_that_is_replaced_is_followed_and_freed():
         assert old() is None
 
 
+def test_the_rate_is_that_of_the_optimizer_that_steps():
+    model = Nano()
+    optimizers = [torch.optim.SGD(model.parameters(), rate) for rate in (0.01, 0.02)]
+    with Monitor(model, optimizer=optimizers, strict=True) as monitor, monitor.step():
+        backward(model)
+        optimizers[1].step()
+    assert monitor.latest()["history"]["lr"] == [0.02]
+
+
 def test_complex_parameters():
     class Spectral(nn.Module):
         def __init__(self, width):

@@ -12,7 +12,6 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-import time
 
 TYPE_CHECKING = False  # `typing` takes milliseconds to import
 if TYPE_CHECKING:
@@ -113,14 +112,18 @@ def _report_if_unwatched(pending: str) -> None:
         pass
 
 
-def _outlive(command: int, pending: str) -> None:
-    """Report for a command that cannot: it is no Python program, or is killed. It is this process's parent."""
-    while os.getppid() == command and os.path.exists(pending):
-        time.sleep(0.05)
+def _outlive(pending: str) -> None:
+    """Report for a command that cannot: it is no Python program, or is killed. It holds the other end of our input."""
+    import select
+
+    if os.fork():  # so that the command has no child that it did not start
+        return
+    while os.path.exists(pending) and not select.select([sys.stdin], [], [], 0.05)[0]:
+        pass
     _report_if_unwatched(pending)
 
 
 if __name__ == "sitecustomize":
     _start()
 elif __name__ == "__main__":
-    _outlive(int(sys.argv[1]), sys.argv[2])
+    _outlive(sys.argv[1])
