@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import nn
 
+from ..hooks.compat.pipelining import pipeline_stage_class
 from ..hooks.discovery.wrappers import children, unwrap, wrapper_chain
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
@@ -37,6 +38,12 @@ def trained_roots(called: nn.Module | None, trained: set[int]) -> list[nn.Module
     whole = [module for module in known.values() if not isinstance(module, _CONTAINERS)]
     inner = {id(part) for module in whole for part in _direct_parts(module)}
     return [module for module in whole if id(module) not in inner and holds_any(module, trained)]
+
+
+def runs_a_pipeline() -> bool:
+    """Whether this rank has a stage of one of torch's pipelines. This goes through all objects too."""
+    stage = pipeline_stage_class()
+    return stage is not None and any(issubclass(type(item), stage) for item in gc.get_objects())
 
 
 def find_model(called: nn.Module | None, trained: set[int]) -> nn.Module | None:

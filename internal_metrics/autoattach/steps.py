@@ -23,7 +23,7 @@ from ..hooks.compat.autograd import in_backward, in_functorch
 from ..hooks.compat.calls import MODULE_CALL, inside_another_step, is_compiled
 from ..hooks.compat.patching import intercept, never_compiled_alone
 from ..hooks.cuda_graphs import is_capturing
-from .models import find_model, holds_any, parameters_of, trained_roots
+from .models import find_model, holds_any, parameters_of, runs_a_pipeline, trained_roots
 from .process import PROCESS
 from .watched import Watched
 from .wrapping import call_after
@@ -157,6 +157,10 @@ class StepFollower:
         model = find_model(module, trained) if promising or id(module) in (self._parts or ()) else None
         if model is None:
             self._passed_over.update({id(part): part for part in ([caller] if module is None else module.modules())})
+            return
+        if runs_a_pipeline():  # building the monitor would wait for stages that are waiting for this one's output
+            PROCESS.say("a pipeline in a plain loop is not watched. Give its stages and mesh= to a Monitor")
+            self.close()
             return
         held = {id(parameter) for parameter in model.parameters()}
         owners = [item for item in _alive(self._optimizers) if not held.isdisjoint(parameters_of(item))]

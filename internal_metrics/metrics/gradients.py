@@ -121,7 +121,7 @@ class Gradients(BaseMetric):
         extremes, self._doubt = columns.get(_REPLICATED, []), None
         if columns["changed"][0]:
             self._doubt, self.context.gradients.may_wait = _CHANGED, False
-        elif any(most > -least * 1.01 for most, least in zip(extremes[::2], extremes[1::2], strict=True)):
+        elif any(most > -least * 1.001 for most, least in zip(extremes[::2], extremes[1::2], strict=True)):
             self._doubt = _UNREDUCED
             self.context.advise(f"gradient norms are absent, since {_UNREDUCED}", "flag gradients")
         # Partial gradients must be summed over ranks before they are squared, which only a sampled step can afford.

@@ -234,6 +234,25 @@ def two_models(watch):
         train(lambda *_, **__: contextlib.nullcontext, model, adam(model.parameters()))
 
 
+def left_out(watch):
+    """Two optimizers go on after `eval()`, and then a model trains whose optimizer was built at the start."""
+    first, second = Nano(), Nano(1)
+    optimizers = adam(first.transformer.parameters()), adam(first.lm_head.parameters()), adam(second.parameters())
+    for model, used in ((first, optimizers[:2]), (first, optimizers[:2]), (second, optimizers[2:])):
+        train(lambda *_, **__: contextlib.nullcontext, model, *used, steps=range(2))
+        first.eval()
+
+
+def pipeline(watch):
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    part = nn.Sequential(nn.Linear(4, 4))
+    schedule = ScheduleGPipe(PipelineStage(part, dist.get_rank(), 2, torch.device("cpu")), 2, loss_fn=F.mse_loss)
+    optimizer = adam(part.parameters())
+    schedule.step(target=torch.ones(2, 4)) if dist.get_rank() else schedule.step(torch.ones(2, 4))
+    optimizer.step()
+
+
 def stops(watch):
     sys.modules["internal_metrics.autoattach.process"].PROCESS.settings.config["on_alert"] = "stop"
     model = Nano()

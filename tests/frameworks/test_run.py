@@ -13,7 +13,7 @@ ONE_PROCESS = [
     *("plain", "scaler", "two_optimizers", "closure", "subclass", "teacher", "held_with_its_teacher"),
     *("forward_called_directly", "resumed", "compiled", "compiled_functions", "accelerate", "raises"),
 ]
-WITHOUT_REFERENCE = ["second_stage", "two_models", "stops"]
+WITHOUT_REFERENCE = ["second_stage", "two_models", "left_out", "stops"]
 TWO_RANKS = ["ddp", "fsdp", "deepspeed"]
 TRAINERS = ["subclass", "resumed", "lightning", "pytorch_lightning"]
 
@@ -44,7 +44,7 @@ def one_process(tmp_path_factory):
 @pytest.fixture(scope="module")
 def two_ranks(tmp_path_factory):
     torchrun = ["torchrun", "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", free_port()]
-    return launch(tmp_path_factory, *torchrun, "-m", loops.__name__, *TWO_RANKS)
+    return launch(tmp_path_factory, *torchrun, "-m", loops.__name__, *TWO_RANKS, "pipeline")
 
 
 @pytest.mark.xdist_group("one_process")
@@ -68,6 +68,18 @@ def test_a_new_optimizer_goes_on_with_the_run_and_a_new_model_starts_another(one
 def test_on_alert_stop_ends_a_plain_loop(one_process):
     assert "stops False exit status 1" in one_process[1].stdout
     assert "stopped after step 1" in one_process[1].stderr
+
+
+@pytest.mark.xdist_group("one_process")
+def test_what_is_left_out_is_said(one_process):
+    assert "Another optimizer trains something else" in one_process[1].stderr
+    assert "these steps are not measured. Call model.train()" in one_process[1].stderr
+
+
+@pytest.mark.xdist_group("two_ranks")
+def test_a_pipeline_in_a_plain_loop_trains_unwatched(two_ranks):
+    assert "pipeline False exit status 0" in two_ranks[1].stdout
+    assert "a pipeline in a plain loop is not watched" in two_ranks[1].stderr
 
 
 @pytest.mark.xdist_group("two_ranks")
