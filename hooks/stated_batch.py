@@ -57,7 +57,23 @@ def _read_registered(
             raise TypeError(f"the function given to register_batch must return {key!r} as a tensor or None")
     if stated.get("input_ids") is None and stated.get("inputs_embeds") is None:
         raise ValueError("the function given to register_batch must return input_ids or inputs_embeds")
+    _check_shapes(stated)
     return dict(stated)
+
+
+def _check_shapes(stated: Mapping[str, Any]) -> None:
+    ids = stated.get("input_ids")
+    shape = list(stated["inputs_embeds"].shape[:-1] if ids is None else ids.shape)
+    if len(shape) != 2:
+        raise ValueError(f"the function given to register_batch must return tokens as [rows, length], not {shape}")
+    for key in ("attention_mask", "labels", "position_ids", "cu_seqlens"):
+        if stated.get(key) is None:
+            continue
+        found = list(stated[key].shape)
+        if key == "cu_seqlens" and len(found) != 1:
+            raise ValueError(f"the function given to register_batch must return cu_seqlens as a vector, not {found}")
+        if key != "cu_seqlens" and found != shape and (key != "position_ids" or found != [1, shape[1]]):
+            raise ValueError(f"the function given to register_batch returned {key} {found} for tokens {shape}")
 
 
 def _read_megatron(

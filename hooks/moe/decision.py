@@ -103,7 +103,11 @@ class Decision:
             tokens = rows_of(self.selections[-1].indices)  # it returns [tokens, experts, capacity] or [k, tokens]
         floats = [tensor for tensor in floats if rows_of(tensor) == tokens]
         integers = [t for t in returned if t.dtype in (torch.int32, torch.int64) and rows_of(t) == tokens]
-        maps = [] if integers else [t for t in returned if t.dtype == torch.bool and rows_of(t) == tokens]
+        maps = [t for t in returned if t.dtype == torch.bool and rows_of(t) == tokens]
+        if not capped:  # with a capacity, an integer mask may hold only one of the choices
+            maps += [t for t in integers if self._is_over_all_experts(t)]
+            integers = [t for t in integers if not self._is_over_all_experts(t)]
+        maps = [] if integers else maps
         # A selection that its map does not depend on, as for an auxiliary loss, routes nothing.
         made = self.selections[: self._origin(maps[0])] if maps else self.selections
         selections = [item for item in made if rows_of(item.indices) == tokens]
@@ -111,7 +115,7 @@ class Decision:
         kind = "topk" if "topk" in kinds else "argmax" if "argmax" in kinds else "max"
         picks = [item for item in selections if item.kind == kind]
         if maps and not picks and not capped:
-            return self._from_map(flat(maps[0]))
+            return self._from_map(flat(maps[0]) != 0)
         told = bool(integers) and not (picks and (capped or self.overwritten))
         if not told and not picks:
             return None
@@ -130,7 +134,7 @@ class Decision:
             dropped = dropped_in(returned, dense, output["logits"], output["indices"])
             if dropped is not None:
                 output["dropped"] = dropped
-        return output, flat(maps[0]) if maps and not capped and maps[0].shape[-1] == logits.shape[-1] else None
+        return output, flat(maps[0]) != 0 if maps and not capped and maps[0].shape[-1] == logits.shape[-1] else None
 
     def _from_map(self, chosen: Tensor) -> tuple[RouterOutput, Tensor] | None:
         """A map from a fused kernel, a threshold or a replay. The floats beside it are gates, and no logits."""
@@ -139,6 +143,14 @@ class Decision:
                 indices = chosen.to(torch.uint8).topk(min(self.top_k or 1, chosen.shape[1])).indices
                 return {"logits": flat(tensor), "indices": indices}, chosen
         return None
+
+    def _is_over_all_experts(self, tensor: Tensor) -> bool:
+        """Whether integers are a map of zeros and ones. Indices are as wide only if every expert is chosen."""
+        width, made = tensor.shape[-1], [item for item in self.selections if rows_of(item.indices) == rows_of(tensor)]
+        if width == self.top_k or any(item.indices.shape[-1] == width for item in made[-1:]):
+            return False
+        scores = [item.scores for item in made] or self.products
+        return bool(scores) and scores[-1].shape[-1] == width
 
     def _is_table(self, tensor: Tensor) -> bool:
         """Whether it may hold the experts that the last selection's places stand for: it was there before."""

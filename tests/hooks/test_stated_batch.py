@@ -74,6 +74,9 @@ def test_pads_are_not_routed():
         (lambda ids: ids, "must return a dict"),
         (lambda ids: {"ids": ids}, "'ids'. Its keys may be"),
         (lambda ids: {"input_ids": ids, "attention_mask": 4}, "as a tensor"),
+        (lambda ids: {"input_ids": ids[0]}, r"as \[rows, length\], not \[12\]"),
+        (lambda ids: {"input_ids": ids, "attention_mask": ids[:, :9]}, r"attention_mask \[1, 9\] for tokens \[1, 12"),
+        (lambda ids: {"input_ids": ids, "labels": ids[0]}, r"labels \[12\] for tokens"),
         (lambda ids: {"labels": ids}, "input_ids or inputs_embeds"),
     ],
 )

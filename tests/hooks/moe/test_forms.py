@@ -47,6 +47,11 @@ def threshold(logits):
     return logits.sigmoid() * (logits > 0), logits > 0
 
 
+def zeros_and_ones(logits):
+    gates, chosen = biased_with_a_loss(logits)
+    return gates, chosen.long()
+
+
 def dispatch(logits):
     chosen = as_map(logits.softmax(-1).topk(2).indices)
     place = chosen.cumsum(0) - 1
@@ -55,7 +60,7 @@ def dispatch(logits):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("choose", [biased_with_a_loss, threshold, dispatch])
+@pytest.mark.parametrize("choose", [biased_with_a_loss, threshold, zeros_and_ones, dispatch])
 def test_the_choice_in_any_form(choose, compiled):
     layer = Layer(choose)
     x = torch.randn(1, 10, 4)
