@@ -97,12 +97,14 @@ def test_compiled_training_finishes():
             loop.step(monitor)
         with injector.arm():
             loop.step(monitor), loop.step(monitor)
-        for place in shuffled([place for place in injector.places if place.startswith(("hooks", "adapters"))]):
+        counting = ("has_updated", "forget_update")  # without these the monitor stops, as the eager test has shown
+        inside = [place for place in injector.places if place.startswith(("hooks", "adapters"))]
+        for place in shuffled([place for place in inside if not place.endswith(counting)]):
             injector.aim_at(place)
             monitor._run.collector.metrics.failures.disabled.clear()
             with injector.arm():
                 loop.step(monitor), loop.step(monitor)
-            assert not left_behind(), place
+            assert (left_behind(), monitor._run.disabled) == ([], None), place
             fired += injector.fired
     assert fired > 60
     assert all(parameter.isfinite().all() for parameter in loop.model.parameters())

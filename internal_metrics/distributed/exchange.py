@@ -131,7 +131,7 @@ class Exchange:
         try:
             assert self._group is not None
             self._group.set_timeout(min(self._timeout, _LONGEST_WAIT))
-            dist.all_reduce(tensor, op, self._group)  # type: ignore[arg-type]
+            dist.all_reduce(tensor, op, self._group)
             return tensor
         except RuntimeError as error:
             reraise_if_users(error)

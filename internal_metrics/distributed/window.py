@@ -64,8 +64,11 @@ class Window:
             self._starts[column.name], self._width = self._width, self._width + column.size
         self._maxima_end = sum(column.size for column in columns if column.merge is Merge.MAX)
         self._detail_start = sum(column.size for column in columns if not column.detail)
-        self.clear()
+        self._hosts: deque[_HostPart] = deque()
+        self._recent: list[Tensor] = []
+        self._older: deque[Tensor] = deque()  # [DETAILED_STEPS, columns without the detail] each
         self.move_to(device)
+        self.begin(0)
 
     def move_to(self, device: torch.device) -> None:
         """Keep the steps on another device."""
@@ -81,9 +84,7 @@ class Window:
 
     def clear(self) -> None:
         """Forget all steps."""
-        self._hosts: deque[_HostPart] = deque()
-        self._recent: list[Tensor] = []
-        self._older: deque[Tensor] = deque()  # [DETAILED_STEPS, columns without the detail] each
+        self._hosts, self._recent, self._older = deque(), [], deque()
         self.begin(0)
 
     def __len__(self) -> int:

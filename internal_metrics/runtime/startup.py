@@ -3,6 +3,7 @@
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from torch import nn
 
@@ -15,7 +16,7 @@ from ..sinks.group import SinkGroup
 
 def check_model(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
     """The model, or one module that holds this rank's parts of it."""
-    parts = list(model) if isinstance(model, list | tuple) else [model]
+    parts: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     if not parts or not all(isinstance(part, nn.Module) for part in parts):
         raise TypeError(
             f"Monitor takes the model first: a torch.nn.Module, or a list of a rank's parts. Got {model!r:.60}."

@@ -206,7 +206,8 @@ def test_only_the_steps_around_an_incident_are_written_and_each_once():
 def test_a_calm_run_writes_only_its_last_window(tmp_path, raises):
     model = Nano(layers=1)
     optimizer = torch.optim.SGD(model.parameters(), 0.0)
-    with contextlib.suppress(KeyError), Monitor(model, optimizer=optimizer, sinks=[JsonlSink(tmp_path)]) as monitor:
+    monitor = Monitor(model, optimizer=optimizer, sinks=[JsonlSink(tmp_path)], mute=["stalled_weights"])
+    with contextlib.suppress(KeyError), monitor:
         for step in range(1, 34):
             with monitor.step():
                 model(tokens()).square().mean().backward()
