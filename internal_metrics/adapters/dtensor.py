@@ -31,6 +31,9 @@ class _DTensorShard(Shard):
             return None
         if grad.placements == self.parameter.placements:
             return Gradient(local_part(grad), self.copies)
+        if all(place.is_replicate() for place in grad.placements) and isinstance(self.corner, tuple):
+            own = (slice(start, start + size) for start, size in zip(self.corner, self.values.shape, strict=True))
+            return Gradient(local_part(grad)[tuple(own)], self.copies)  # an embedding's, of which we hold some rows
         partial = any(place.is_partial() for place in grad.placements)
         return Gradient(local_part(grad), self.copies * _pieces(self.parameter) / _pieces(grad), partial)
 

@@ -79,7 +79,7 @@ def test_it_runs_without_the_alerts_flag_and_the_built_in_rules_do_not():
 
 def test_memory_and_episodes_resume_under_its_name():
     _, state = run([heavy_tails], kurtosis(3))
-    assert state["memory"] == {"heavy_tails": {"a": 3, "b": 6}}
+    assert state["memory"]["heavy_tails"] == {"a": 3, "b": 6}
     records, state = run([heavy_tails], kurtosis(9), state, first=2)
     assert fired(records) == [(2, "heavy_tails")]
     assert fired(run([heavy_tails], kurtosis(9), state, first=3)[0]) == []

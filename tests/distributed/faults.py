@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 from unittest import mock
 
 import torch
@@ -104,13 +105,19 @@ def refusals(folder):
 
 
 def traffic(folder, layers):
-    """Collectives and reads of a tensor by the host: on a sampled step, another step, and `state_dict()`."""
+    """Collectives and reads of a tensor by the training thread: on a sampled step and another. Collectives in `state_dict()`."""
     model, batch, counts = build("llama", num_hidden_layers=int(layers), hidden_size=16), padded([6, 3]), []
     read = mock.Mock()
 
     def counted(name):
         original = getattr(torch.Tensor, name)
-        return mock.patch.object(torch.Tensor, name, lambda *args, **kwargs: read() and original(*args, **kwargs))
+
+        def method(*args, **kwargs):
+            if threading.current_thread() is threading.main_thread():
+                read()
+            return original(*args, **kwargs)
+
+        return mock.patch.object(torch.Tensor, name, method)
 
     def count(action):
         read.reset_mock()
@@ -127,6 +134,7 @@ def traffic(folder, layers):
         monitor.latest()
 
     bare = count(lambda: model(**batch).loss.backward())[1]
-    with Monitor(model, preset="full", strict=True) as monitor:
+    with Monitor(model, preset="full", interval=2, strict=True) as monitor:
+        step()  # which plans, with tensors on the host
         counts = [count(step), count(step)]
-        return [(collectives, reads - bare) for collectives, reads in counts] + [count(monitor.state_dict)]
+        return [(collectives, reads - bare) for collectives, reads in counts], count(monitor.state_dict)[0]

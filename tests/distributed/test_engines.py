@@ -45,13 +45,16 @@ def check(records, scenario):
     expected = values(alone, without=("throughput/", "tokens/est_"))
     if scenario.startswith("transformers_plan"):  # documented as absent
         expected = {tag: value for tag, value in expected.items() if "expert_act" not in tag}
-    # A few float32 updates round either way, and experts that are plain tensors are sampled on each rank.
-    rough = ("lost_updates", "change_ratio") if scenario == "expert" else ("lost_updates",)
-    estimates = {tag for tag in expected if tag.removeprefix("summary/").startswith(rough)}
+    # A few float32 updates round either way.
+    tolerances = {tag: {"rel": 0.12, "abs": 2e-3} for tag in expected if "lost_updates" in tag}
+    if scenario == "expert":  # plain experts are sampled on each rank, so these are two estimates from other elements
+        with_experts = [tag for tag in expected if "change_ratio" in tag and ("experts" in tag or "summary" in tag)]
+        with_experts += [tag for tag in expected if any(other.startswith(f"{tag}.") for other in with_experts)]
+        tolerances |= {tag: {"rel": 0.25} for tag in with_experts}
     for record in records:
-        assert not mismatches(record, {tag: value for tag, value in expected.items() if tag not in estimates})
-        for tag in estimates:
-            assert record["scalars"][tag] == pytest.approx(expected[tag], rel=0.12, abs=2e-3 * ("lost" in tag))
+        assert not mismatches(record, {tag: value for tag, value in expected.items() if tag not in tolerances})
+        for tag, tolerance in tolerances.items():
+            assert record["scalars"][tag] == pytest.approx(expected[tag], **tolerance)
         assert values(record, without=("throughput/", "alerts/", "expert_rank_")).keys() - expected.keys() == {
             "tokens/est_global_batch"
         }

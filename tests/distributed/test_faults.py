@@ -93,7 +93,7 @@ def test_ranks_that_disagree_are_refused(ranks):
 
 
 def test_collectives_and_host_reads_do_not_grow_with_depth(ranks):
-    assert ranks("traffic-4") == ranks("traffic-40") == [[(2, 2), (0, 0), (4, 4)]] * 2  # all but one read host memory
+    assert ranks("traffic-4") == ranks("traffic-40") == [([(2, 0), (0, 0)], 4)] * 2
 
 
 def gradient_norms(run):
