@@ -14,7 +14,7 @@ from .events import Observer, Probe, ProbesEvent
 _MOST_ELEMENTS = 2**22
 
 
-_WIDE_ON = {"cpu"}  # the kinds of device on which squares are summed in float64
+_WIDE_ON: set[str] = set()  # the kinds of device on which squares are summed in float64
 
 
 def token_norms(tensor: Tensor) -> Tensor:
@@ -27,7 +27,11 @@ def token_norms(tensor: Tensor) -> Tensor:
         wide = torch.float32 if tensor.device.type == "mps" else torch.float64
         return torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.promote_types(tensor.dtype, wide))
     if tensor.device.type not in _WIDE_ON:
-        return torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.promote_types(tensor.dtype, torch.float32))
+        norms = torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.promote_types(tensor.dtype, torch.float32))
+        if not tensor.is_cpu:
+            return norms
+        if not len(norms.isinf().nonzero()):  # on a CPU, looking at a result waits for nothing
+            return norms.double()
     dtype = torch.promote_types(tensor.dtype, torch.float64)
     if tensor.numel() <= _MOST_ELEMENTS:
         return torch.linalg.vector_norm(tensor, dim=-1, dtype=dtype)

@@ -4,7 +4,6 @@ import itertools
 import operator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 _HOOK_TABLES = operator.attrgetter("_post_accumulate_grad_hooks"), operator.attrgetter("_backward_hooks")
@@ -43,8 +42,3 @@ def version_of(tensor: Tensor) -> int:
 def local_part(dtensor: Any) -> Tensor:
     """`to_local()` without its autograd node."""
     return dtensor._local_tensor
-
-
-def flattened(tensors: list[Tensor]) -> Tensor:
-    """The tensors' elements end to end, without a Python object for each."""
-    return torch._C._nn.flatten_dense_tensors(tensors)  # type: ignore[attr-defined,unused-ignore]

@@ -11,7 +11,7 @@ from torch import Tensor
 from ..distributed.shards import Shard, Shards
 from ..distributed.statistics import Merge
 from ..hooks.discovery.wrappers import join, named_modules
-from ..model.norms import WeightedSums, as_statistic, sums_of_squares
+from ..model.norms import SquareSums, WeightedSums, as_statistic, sums_of_squares
 from ..model.parameters import Member
 from .base import BaseMetric, Context, Slot, Totals, Values
 
@@ -25,6 +25,7 @@ class _Plan(NamedTuple):
     read: list[Shard]
     parameters: list[Tensor] | None
     """The same as tensors, if each is simply its parameter. That spares a call for each of very many."""
+    squares: SquareSums | None
     sums: WeightedSums[tuple[str, str]]
     elements: dict[tuple[str, str], float]
 
@@ -61,7 +62,10 @@ class Weights(BaseMetric):
 
     def begin_step(self) -> None:
         plan, device = self._current_plan(), self.context.stats.device
-        squares = sums_of_squares(plan.parameters or [shard.values for shard in plan.read], device)
+        if plan.parameters and plan.squares:
+            squares = plan.squares(plan.parameters)
+        else:
+            squares = sums_of_squares([shard.values for shard in plan.read], device)
         for (family, layer), total in plan.sums(squares).items():
             self.add(layer, family, total)
             self.add(layer, f"{family} elements", plan.elements[family, layer])
@@ -99,7 +103,8 @@ class Weights(BaseMetric):
             elements = {key: sum(s.values.numel() / s.copies for s in group) for key, group in groups.items()}
             sums = WeightedSums(terms, self.context.stats.device)
             plain = [shard.source for shard in used] if all(type(shard) is Shard for shard in used) else None
-            self._plan = _Plan(shards, list(used), plain, sums, elements)
+            squares = SquareSums(plain, self.context.stats.device) if plain else None
+            self._plan = _Plan(shards, list(used), plain, squares, sums, elements)
         return self._plan
 
     def _is_quantized(self, layer: str) -> bool:

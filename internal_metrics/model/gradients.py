@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import operator
 from collections import defaultdict
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from ..distributed.shards import Shard
 from ..distributed.statistics import upload
 from ..hooks.compat.tree import version_of, with_gradient_hooks
 from ..hooks.types import Unreadable
-from .norms import as_statistic, sums_of_squares
+from .norms import SquareSums, as_statistic, sums_of_squares
 from .parameters import Member, Parameters
 
 MANY_PARAMETERS = 4096
@@ -50,6 +51,7 @@ class StepGradients:
         self._trainable: list[int] = []
         self._plain: list[Any] | None = None  # the parameters, if each simply has its gradient in `.grad`
         self._index: tuple[list[int], Tensor] | None = None
+        self._sums: dict[bool, tuple[list[int], SquareSums]] = {}  # the latest for all gradients, and for some
         self._handles: list[Any] = []
         self.release()
 
@@ -144,6 +146,7 @@ class StepGradients:
             self.members, self.copies, self._index = members, [member.shard.copies for member in members], None
             self._position_of = {id(member.shard.parameter): position for position, member in enumerate(members)}
             self._trainable = [position for position, member in enumerate(members) if member.shard.trainable]
+            self._sums = {}
             is_plain = all(type(member.shard) is Shard for member in members)
             self._plain = [member.shard.parameter for member in members] if is_plain else None
 
@@ -164,11 +167,15 @@ class StepGradients:
 
     def _take(self, positions: list[int]) -> list[_Reading]:
         read, scale_of = self._training.gradient_reader(), self._training.loss_scales()
-        if self._plain is not None and read is own_gradient and scale_of is no_loss_scale:  # five times as fast
+        if self._plain is not None and read is own_gradient and scale_of is no_loss_scale:
             grads = [self._plain[position].grad for position in positions]
-            found = [position for position, grad in zip(positions, grads, strict=True) if grad is not None]
-            tensors = [grad.coalesce().values() if grad.is_sparse else grad for grad in grads if grad is not None]
-            return [_Reading(found, sums_of_squares(tensors, self.device))] if found else []
+            tensors = [grad for grad in grads if grad is not None]
+            if not any(map(operator.attrgetter("is_sparse"), tensors)):  # ten times as fast as the way below
+                found = [position for position, grad in zip(positions, grads, strict=True) if grad is not None]
+                plan = self._sums.get(positions is self._trainable)
+                if plan is None or plan[0] != found:
+                    plan = self._sums[positions is self._trainable] = found, SquareSums(tensors, self.device)
+                return [_Reading(found, plan[1](tensors))] if found else []
         device, members, copies = self.device, self.members, self.copies
         by_scale: dict[Tensor | float, tuple[list[int], list[Tensor]]] = defaultdict(lambda: ([], []))
         for position in positions:

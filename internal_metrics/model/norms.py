@@ -1,7 +1,7 @@
 """Sums of squares by layer. On a GPU the number of operations depends on neither the tensors nor the layers."""
 
 import itertools
-import operator
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Generic, TypeVar
 
@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..distributed.statistics import upload
 from ..hooks.compat.autograd import foreach_norm
-from ..hooks.compat.tree import flattened
 
 Group = TypeVar("Group")
 _CPU_ROW = 1024
@@ -23,42 +22,50 @@ def as_statistic(values: Tensor, device: torch.device) -> Tensor:
 
 
 def sums_of_squares(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """float64 [len(tensors)] on `device`. Each tensor is read where it lies, and none is copied whole."""
-    sizes = list(map(Tensor.numel, tensors))
-    groups = [list(itertools.compress(range(len(tensors)), sizes))]
-    is_large = [size > _CPU_ROW for size in sizes] if tensors and tensors[0].is_cpu else []
-    for values in (*(list(map(operator.attrgetter(name), tensors)) for name in ("device", "dtype")), is_large):
-        if len(kinds := dict.fromkeys(values)) > 1:
-            groups = [[index for index in group if values[index] == kind] for group in groups for kind in kinds]
-    groups = [group for group in groups if group]
-    parts = [as_statistic(_sums_of_alike([tensors[index] for index in group]), device) for group in groups]
-    if len(parts) == 1 and len(parts[0]) == len(tensors):
-        return parts[0]
-    squares = torch.zeros(len(tensors), dtype=torch.float64, device=device)
-    order = list(itertools.chain.from_iterable(groups))
-    return squares.index_add_(0, upload(order, device, torch.int64), torch.cat(parts)) if parts else squares
+    """float64 [len(tensors)] on `device`. Each tensor is read where it lies, and no large one is copied whole."""
+    return SquareSums(tensors, device)(tensors)
 
 
-def _sums_of_alike(tensors: list[Tensor]) -> Tensor:
+class SquareSums:
+    """`sums_of_squares` for tensors with the shapes, dtypes and devices of some others. It can serve many steps."""
+
+    def __init__(self, like: Sequence[Tensor], device: torch.device) -> None:
+        self._device, self._count = device, len(like)
+        alike: dict[tuple[object, ...], list[int]] = defaultdict(list)
+        for index, tensor in enumerate(like):
+            if size := tensor.numel():
+                is_small = size <= _CPU_ROW and tensor.is_cpu and tensor.ndim
+                alike[tensor.device, tensor.dtype, tensor.shape if is_small else None].append(index)
+        self._groups = [(indices, shape is not None) for (_, _, shape), indices in alike.items()]
+        order = list(itertools.chain.from_iterable(alike.values()))
+        is_in_order = len(alike) == 1 and len(order) == len(like)
+        self._order = None if is_in_order else upload(order, device, torch.int64)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Tensor:
+        parts = [
+            as_statistic(_sums_of_alike([tensors[index] for index in indices], is_small), self._device)
+            for indices, is_small in self._groups
+        ]
+        if self._order is None:
+            return parts[0]
+        squares = torch.zeros(self._count, dtype=torch.float64, device=self._device)
+        return squares.index_add_(0, self._order, torch.cat(parts)) if parts else squares
+
+
+def _sums_of_alike(tensors: list[Tensor], is_small: bool) -> Tensor:
     """The squares of values above 2e19 overflow float32, although the values themselves are finite."""
     if tensors[0].is_complex():
         tensors = [torch.view_as_real(tensor.resolve_conj()) for tensor in tensors]
     if not tensors[0].is_cpu:  # a GPU waits for its memory, so float64 costs nothing. Apple's has none
         return torch.stack(foreach_norm(tensors, torch.float32 if tensors[0].is_mps else torch.float64)).square()
-    sizes = list(map(Tensor.numel, tensors))
-    if max(sizes) <= _CPU_ROW:
-        parts = [slice(start, start + _CPU_ROW) for start in range(0, len(tensors), _CPU_ROW)]
-        return torch.cat([_cpu_sums_of_small(tensors[part], sizes[part]) for part in parts])
+    if is_small:
+        batches = (tensors[start : start + _CPU_ROW] for start in range(0, len(tensors), _CPU_ROW))
+        return torch.cat([torch.cat(batch).reshape(len(batch), -1).double().square().sum(1) for batch in batches])
     wide = torch.promote_types(tensors[0].dtype, torch.float32)
     squares = torch.stack([_cpu_sum_of_squares(tensor, wide) for tensor in tensors]).double()
     for index in squares.isinf().nonzero():  # on a CPU, looking at a result waits for nothing
         squares[index] = _cpu_sum_of_squares(tensors[index], torch.float64)
     return squares
-
-
-def _cpu_sums_of_small(tensors: list[Tensor], sizes: list[int]) -> Tensor:
-    lengths = torch.tensor(sizes, device="cpu")
-    return torch.segment_reduce(flattened(tensors).double().square(), "sum", lengths=lengths, unsafe=True)
 
 
 def _cpu_sum_of_squares(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -105,7 +105,7 @@ def refusals(folder):
 
 
 def traffic(folder, layers):
-    """Collectives and reads of a tensor by the training thread: on a sampled step and another. Collectives in `state_dict()`."""
+    """Collectives and reads of a tensor by the training thread: on a sampled step and another."""
     model, batch, counts = build("llama", num_hidden_layers=int(layers), hidden_size=16), padded([6, 3]), []
     read = mock.Mock()
 
