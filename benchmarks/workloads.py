@@ -94,9 +94,8 @@ def monitored(
     """A step that logs to a run file and TensorBoard. With `wait`, its time includes the background threads' work."""
     folder = stack.enter_context(tempfile.TemporaryDirectory())
     sinks = [JsonlSink(folder), TensorBoardSink(folder)]
-    monitor = Monitor(
-        train.model, optimizer=train.optimizer, sinks=sinks, preset=preset, interval=interval, strict=True
-    )
+    settings = {"preset": preset, "interval": interval, "mute": ["data_stall"]}  # other candidates run between steps
+    monitor = Monitor(train.model, optimizer=train.optimizer, sinks=sinks, strict=True, **settings)
     stack.enter_context(monitor)
 
     def step() -> None:

@@ -15,6 +15,7 @@ _MOST_ELEMENTS = 2**22
 
 
 _WIDE_ON: set[str] = set()  # the kinds of device on which squares are summed in float64
+_CHECKED_ON = {"cpu"}  # those on which looking at a result waits for nothing, so that an overflow is redone at once
 
 
 def token_norms(tensor: Tensor) -> Tensor:
@@ -28,9 +29,9 @@ def token_norms(tensor: Tensor) -> Tensor:
         return torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.promote_types(tensor.dtype, wide))
     if tensor.device.type not in _WIDE_ON:
         norms = torch.linalg.vector_norm(tensor, dim=-1, dtype=torch.promote_types(tensor.dtype, torch.float32))
-        if not tensor.is_cpu:
+        if tensor.device.type not in _CHECKED_ON:
             return norms
-        if not len(norms.isinf().nonzero()):  # on a CPU, looking at a result waits for nothing
+        if not len(norms.isinf().nonzero()):
             return norms.double()
     dtype = torch.promote_types(tensor.dtype, torch.float64)
     if tensor.numel() <= _MOST_ELEMENTS:

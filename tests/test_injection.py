@@ -19,14 +19,17 @@ SEED = 0
 class Loop:
     """Its steps have accumulation, clipping and a logged number."""
 
+    around_passes = contextlib.nullcontext
+
     def __init__(self, wrap=lambda model: model):
         self.model = Nano(layers=1, width=8, mlp=lambda width: BareMoe(width, experts=2))
         self.forward, self.optimizer = wrap(self.model), torch.optim.AdamW(self.model.parameters(), 1e-3)
 
     def step(self, monitor=None, seed=0):
         with monitor.step() if monitor else contextlib.nullcontext():
-            loss = self.forward(tokens(2, 4, seed)).square().mean()
-            loss.backward()
+            with self.around_passes():
+                loss = self.forward(tokens(2, 4, seed)).square().mean()
+                loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 0.1)
             self.optimizer.step()
             self.optimizer.zero_grad()
@@ -86,7 +89,7 @@ def test_eager_training_keeps_the_bare_runs_weights(tmp_path):
 
 
 def test_compiled_training_finishes():
-    """One monitor serves all places, since each new one would compile anew."""
+    """Only the forward and backward passes differ from eager mode. A new monitor for each place would compile anew."""
     torch.compiler.reset()
     loop = Loop(lambda model: torch.compile(model, backend="aot_eager"))
     loop.model.transformer.h[0].mlp = torch.nn.Linear(8, 8)
@@ -95,16 +98,13 @@ def test_compiled_training_finishes():
         warnings.simplefilter("ignore")
         for _ in range(4):
             loop.step(monitor)
-        with injector.arm():
-            loop.step(monitor), loop.step(monitor)
-        counting = ("has_updated", "forget_update")  # without these the monitor stops, as the eager test has shown
-        inside = [place for place in injector.places if place.startswith(("hooks", "adapters"))]
-        for place in shuffled([place for place in inside if not place.endswith(counting)]):
+        loop.around_passes = injector.arm
+        loop.step(monitor), loop.step(monitor)
+        for place in shuffled(injector.places):
             injector.aim_at(place)
             monitor._run.collector.metrics.failures.disabled.clear()
-            with injector.arm():
-                loop.step(monitor), loop.step(monitor)
+            loop.step(monitor), loop.step(monitor)
             assert (left_behind(), monitor._run.disabled) == ([], None), place
             fired += injector.fired
-    assert fired > 60
+    assert fired > max(60, 0.8 * len(injector.places))
     assert all(parameter.isfinite().all() for parameter in loop.model.parameters())

@@ -48,6 +48,7 @@ def test_huge_but_finite(size, compiled):
 
 def test_on_an_accelerator_an_overflow_is_absent_once_and_then_right(monkeypatch):
     monkeypatch.setattr(probes, "_WIDE_ON", set())
+    monkeypatch.setattr(probes, "_CHECKED_ON", set())
     (model, seen), tag = huge(1e20), "act_rms/transformer.h.0"
     with Monitor(model, interval=1, strict=True) as monitor:
         first = step(monitor, model)
@@ -60,6 +61,7 @@ def test_on_an_accelerator_an_overflow_is_absent_once_and_then_right(monkeypatch
 
 def test_on_an_accelerator_a_true_inf_is_still_found(monkeypatch):
     monkeypatch.setattr(probes, "_WIDE_ON", set())
+    monkeypatch.setattr(probes, "_CHECKED_ON", set())
     model = Nano()
     model.transformer.h[0].mlp[0].bias.data[0] = torch.inf
     with Monitor(model, strict=True) as monitor:
