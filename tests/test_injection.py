@@ -102,8 +102,9 @@ def test_compiled_training_finishes():
         loop.step(monitor), loop.step(monitor)
         for place in shuffled(injector.places):
             injector.aim_at(place)
-            monitor._run.collector.metrics.failures.disabled.clear()
-            loop.step(monitor), loop.step(monitor)
+            for _ in range(2):
+                monitor._run.collector.metrics.failures.disabled.clear()  # so that every place is reached again
+                loop.step(monitor)
             assert (left_behind(), monitor._run.disabled) == ([], None), place
             fired += injector.fired
     assert fired > max(60, 0.8 * len(injector.places))

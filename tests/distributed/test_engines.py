@@ -55,9 +55,9 @@ def check(records, scenario):
         assert not mismatches(record, {tag: value for tag, value in expected.items() if tag not in tolerances})
         for tag, tolerance in tolerances.items():
             assert record["scalars"][tag] == pytest.approx(expected[tag], **tolerance)
-        assert values(record, without=("throughput/", "alerts/", "expert_rank_")).keys() - expected.keys() == {
-            "tokens/est_global_batch"
-        }
+        assert values(
+            record, without=("throughput/", "alerts/", "expert_rank_", "summary/expert_rank_")
+        ).keys() - expected.keys() == {"tokens/est_global_batch"}
         if scenario != "context":  # no rank knows how many keys of a row are padding on the others
             assert work(record, len(records)) == pytest.approx(work(alone, 1))
 
