@@ -1,6 +1,7 @@
 """Turn the ranks' totals into a record and steps, and say why a tag is absent. This runs off the training thread."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 from ..alerts import StepFacts
@@ -71,11 +72,22 @@ class Assembler:
         training = self._collector.context.training
         return StepFacts(steps=steps, loss_scaled=training.scales_loss, adam_eps=training.adam_eps, **facts)
 
-    def warn_of_absences(self, record: StepRecord, *, trained: bool) -> None:
-        """For a step that ran the model: warn of flags that gave nothing. One that has only padding proves nothing."""
+    def absence_warner(self, *, trained: bool) -> Callable[[StepRecord], None]:
+        """As a step that ran the model ends: a function that warns of the flags that gave its record nothing."""
+        unreadable = dict(self._collector.metrics.failures.unreadable)  # the next step may begin before the record
         has_values = self._collector.context.stats.device.type != "meta"
-        if has_values and (trained or record["scalars"].get("tokens/step") != 0):
-            self._absences.check(record, self._collector.metrics.all, self._unwarned_reason, trained=trained)
+
+        def unwarned_reason(metric: BaseMetric, tag: str, layer: str) -> str | None:
+            reason = unreadable.get((metric, layer)) or unreadable.get((metric, "")) or self._reason(metric, tag, layer)
+            if reason is None or reason == _ELSEWHERE or self._collector.metrics.failures.has_warned_of(metric):
+                return None
+            return None if self._advice.has_given(reason) else reason
+
+        def warn(record: StepRecord) -> None:
+            if has_values and (trained or record["scalars"].get("tokens/step") != 0):  # only padding proves nothing
+                self._absences.check(record, self._collector.metrics.all, unwarned_reason, trained=trained)
+
+        return warn
 
     def reasons(self) -> dict[str, str | None]:
         """Every tag that this rank should give, with the reason for it if it is absent."""
@@ -86,10 +98,3 @@ class Assembler:
         is_elsewhere = not self._gaps.isdisjoint({(metric.name, layer), (metric.name, "")})
         own = self._collector.metrics.failures.reason(metric, layer)
         return own or (_ELSEWHERE if is_elsewhere else metric.why_absent(tag, layer))
-
-    def _unwarned_reason(self, metric: BaseMetric, tag: str, layer: str) -> str | None:
-        reason = self._reason(metric, tag, layer)
-        has_failed = self._collector.metrics.failures.has_warned_of(metric)
-        return (
-            None if reason is None or reason == _ELSEWHERE or has_failed or self._advice.has_given(reason) else reason
-        )

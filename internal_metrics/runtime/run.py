@@ -23,7 +23,7 @@ from ..hooks.events import LossEvent
 from ..hooks.faults import reraise_if_users
 from ..hooks.tracer import Tracer
 from ..metrics.custom import Metric, catalog_of
-from ..record import Alert, Sink
+from ..record import Alert, Sink, StepRecord
 from ..sinks.group import SinkGroup
 from .advice import Advice
 from .assembler import Assembler
@@ -335,7 +335,8 @@ class Run:
         if self.count.sampled and not self.disabled:
             trained = self.collector.trained
             judged = self.is_main_rank and not self._failure and (trained or self._saw_forward)
-            self.recorder.submit(functools.partial(self._publish, label, reduced, trained if judged else None))
+            warn = self.assembler.absence_warner(trained=trained) if judged else None
+            self.recorder.submit(functools.partial(self._publish, label, reduced, warn))
             self._try(self.recorder.keep_up)
 
     @contained
@@ -344,8 +345,8 @@ class Run:
             self.collector.skip_step(label.step, self.count.sampled, self._failure, trained=not label.late)
         return self.collector.reduce(label) if self.count.sampled else None
 
-    def _publish(self, label: Label, reduced: Reduced | None, trained: bool | None) -> None:
-        """On the recorder's thread. `trained` is None unless this rank should warn of flags that gave nothing."""
+    def _publish(self, label: Label, reduced: Reduced | None, warn: Callable[[StepRecord], None] | None) -> None:
+        """On the recorder's thread. `warn` is for the flags that gave nothing."""
         self._may_act = False
         with self._in_step_with_others(f"step {label.step}"):
             values = self._read(label, reduced)
@@ -356,8 +357,8 @@ class Run:
             self.recorder.publish(record, facts)
             if self._config.on_alert != "warn" and self.recorder.latest is not None:
                 self._alerts, self._may_act = [*self._alerts, *self.recorder.latest["alerts"]], not reduced.is_late
-            if trained is not None:
-                self.assembler.warn_of_absences(record, trained=trained)
+            if warn is not None:
+                warn(record)
 
     def _read(self, label: Label, reduced: Reduced | None) -> tuple[dict[Key, list[float]], list[Row]] | None:
         """Exchange with the other ranks. Without `reduced`, tell them that we have nothing."""

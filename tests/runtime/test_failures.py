@@ -3,6 +3,7 @@
 # ruff: noqa: PT031 (a whole run gives the warning)
 
 import signal
+import threading
 
 import pytest
 import torch
@@ -142,6 +143,16 @@ def test_a_flag_that_gives_nothing_warns_once(model, fields, words):
     with pytest.warns(UserWarning, match=words) as caught, Monitor(model, interval=1, **fields) as monitor:
         run(monitor, model, 3)
     assert len([warning for warning in caught if "nothing at step" in str(warning.message)]) == 1
+
+
+def test_that_warning_has_its_reason_although_the_next_step_has_begun():
+    model, go_on = Nano(mixer=OddAttention), threading.Event()
+    with pytest.warns(UserWarning, match="nothing at step 1: it ran no softmax"), Monitor(model, interval=1) as monitor:
+        monitor._run.recorder.submit(lambda: go_on.wait(30))
+        run(monitor, model, 1)
+        with monitor.step():
+            go_on.set()
+            monitor.latest()
 
 
 def test_a_loss_that_runs_the_model_inside_backward():
