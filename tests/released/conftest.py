@@ -3,10 +3,11 @@ from pathlib import Path
 
 import pytest
 
+RELEASES = ["0.1.0", "0.2.0"]
 
-@pytest.fixture
-def stored(tmp_path, monkeypatch):
-    """A copy of what 0.1.0 stored, as the working folder, from which the paths in it count."""
-    folder = shutil.copytree(Path(__file__).parent / "0.1.0", tmp_path / "stored")
-    monkeypatch.chdir(folder)
-    return folder
+
+@pytest.fixture(params=RELEASES)
+def stored(request, tmp_path, monkeypatch):
+    """Gives a release's version. A copy of what it stored is the working folder, from which the paths in it count."""
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / request.param, tmp_path / "stored"))
+    return request.param

@@ -1,15 +1,28 @@
-"""A program written against 0.1.0 keeps working: its names, arguments, settings, commands, tags and values."""
+"""A program written against a release keeps working: its names, arguments, settings, commands, tags and values."""
 
 import json
 from pathlib import Path
 
 import pytest
 
-from . import programs, surface
+from . import programs, runs, surface
+from .conftest import RELEASES
 
-RELEASE = Path(__file__).parent / "0.1.0"
-SURFACE = json.loads((RELEASE / "surface.json").read_text())
-VALUES = json.loads((RELEASE / "values.json").read_text())
+# The user docs never showed these.
+UNDOCUMENTED = ("internal_metrics.sinks.run_file:", "internal_metrics.cli.loading:")
+
+
+def read(release, name):
+    return json.loads((Path(__file__).parent / release / f"{name}.json").read_text())
+
+
+SURFACES = {release: read(release, "surface") for release in RELEASES}
+each_release = pytest.mark.parametrize("release", RELEASES)
+
+
+def each(section):
+    found = [(release, key) for release in RELEASES for key in SURFACES[release][section]]
+    return [(release, key) for release, key in found if not key.startswith(UNDOCUMENTED)]
 
 
 def broken_calls(old, new):
@@ -48,14 +61,14 @@ def test_a_break_is_told_from_an_addition(later, problems):
     assert list(broken_calls(released, surface.parameters(later))) == problems
 
 
-@pytest.mark.parametrize("module", SURFACE["exports"])
-def test_exports(module):
-    assert set(SURFACE["exports"][module]) <= set(surface.find(f"{module}:__all__"))
+@pytest.mark.parametrize(("release", "module"), each("exports"))
+def test_exports(release, module):
+    assert set(SURFACES[release]["exports"][module]) <= set(surface.find(f"{module}:__all__"))
 
 
-@pytest.mark.parametrize("name", SURFACE["names"])
-def test_names_and_their_parameters(name):
-    old, new = SURFACE["names"][name], surface.describe(name)
+@pytest.mark.parametrize(("release", "name"), each("names"))
+def test_names_and_their_parameters(release, name):
+    old, new = SURFACES[release]["names"][name], surface.describe(name)
     if "parameters" in old:
         assert not list(broken_calls(old["parameters"], new["parameters"]))
     if "required" in old:
@@ -68,19 +81,21 @@ def only(new, old):
     return {key: only(new[key], old[key]) for key in old if key in new} if isinstance(old, dict) else new
 
 
-def test_settings_defaults_and_presets():
-    assert only(surface.settings(), SURFACE["settings"]) == SURFACE["settings"]
+@each_release
+def test_settings_defaults_and_presets(release):
+    assert only(surface.settings(), SURFACES[release]["settings"]) == SURFACES[release]["settings"]
 
 
-def test_alert_kinds():
-    assert set(SURFACE["alerts"]["kinds"]) <= set(surface.alert_kinds())
+@each_release
+def test_alert_kinds(release):
+    assert set(SURFACES[release]["alerts"]["kinds"]) <= set(surface.alert_kinds())
 
 
-@pytest.mark.parametrize("command", SURFACE["commands"])
-def test_commands(command):
+@pytest.mark.parametrize(("release", "command"), each("commands"))
+def test_commands(release, command):
     old, new = (
         dict(enumerate(commands[command]["arguments"])) | commands[command]["options"]
-        for commands in (SURFACE["commands"], surface.commands())
+        for commands in (SURFACES[release]["commands"], surface.commands())
     )
     assert set(old) <= set(new)
     assert not [key for key in new if new[key]["required"] and not (key in old and old[key]["required"])]
@@ -91,21 +106,37 @@ def test_commands(command):
         assert facts["required"] or new[key]["default"] == facts["default"], key
 
 
-def test_the_fields_of_the_diagnostics_results():
+@each_release
+def test_the_fields_of_the_diagnostics_results(release):
     diagnosed = programs.diagnose()
-    for name, old in SURFACE["results"].items():
+    for name, old in SURFACES[release]["results"].items():
         assert not [each for each in old["attributes"] if not hasattr(diagnosed[name], each)], name
         assert not old["keys"] or set(old["keys"]) <= set(diagnosed[name].to_dict()), name
 
 
+@each_release
 @pytest.mark.parametrize("name", ["dense", "moe"])
-def test_tags_and_values(name):
+def test_tags_and_values(release, name):
     records = programs.measure(programs.Toy(moe=name == "moe"))
     assert [(record["step"], record["alerts"]) for record in records] == [(1, []), (2, []), (3, [])]
     for kind in ("scalars", "vectors"):
         for number, record in enumerate(records):
-            old = VALUES[f"{name} {kind}"]
+            old = read(release, "values")[f"{name} {kind}"]
             assert not set(old) - set(record[kind])
             # Far above float32's rounding, and far below what one padded token would change.
             expected = {tag: pytest.approx(old[tag][number], rel=2e-4, abs=2e-6) for tag in old if old[tag]}
             assert {tag: record[kind][tag] for tag in expected} == expected
+
+
+def flattened(value, path=""):
+    if not isinstance(value, dict | list):
+        return {path: value}
+    parts = value.items() if isinstance(value, dict) else enumerate(value)
+    return {place: leaf for key, part in parts for place, leaf in flattened(part, f"{path}/{key}").items()}
+
+
+@pytest.mark.parametrize("name", runs.RUNS)
+def test_the_records_of_varied_runs(name):
+    pinned = flattened(list(read("0.2.0", "records")[name].values()))
+    close = {k: pytest.approx(v, rel=5e-4, abs=5e-6, nan_ok=True) for k, v in pinned.items() if isinstance(v, float)}
+    assert flattened(runs.comparable(runs.RUNS[name]())) == pinned | close

@@ -1,4 +1,4 @@
-"""What users stored with 0.1.0 opens whole, and runs go on from it."""
+"""What users stored with each release opens whole, and runs go on from it."""
 
 import json
 import math
@@ -61,7 +61,7 @@ LATER_GROWTH = (8, "attn_logit_growth", "layers.1.attn")
         ("lightning/internal_metrics", [1, 2, 3]),
     ],
 )
-def test_a_run_file_opens_whole(folder, steps):
+def test_a_run_file_opens_whole(folder, steps, stored):
     lines = [json.loads(line) for line in run_file(folder).read_text().splitlines()]
     last_written = {line["step"]: line for line in lines if "step" in line}
     for path in (folder, run_file(folder)):
@@ -72,8 +72,10 @@ def test_a_run_file_opens_whole(folder, steps):
             for part in ("scalars", "vectors"):
                 assert spelled(record[part]) == written[part]
             added = dict.fromkeys(("since", "rank", "micro_batch", "row"))
-            assert spelled(record["alerts"]) == [alert | added for alert in written["alerts"]]
-            assert (record["notes"], record["history"]) == ([], {"step": []})
+            assert spelled(record["alerts"]) == [added | alert for alert in written["alerts"]]
+            assert spelled(record["notes"]) == written.get("notes", [])
+        history = [step for record in records for step in record["history"]["step"]]
+        assert history == ([] if stored == "0.1.0" else list(range(1, steps[-1] + 1)))
 
 
 def test_numbers_that_are_not_finite_come_back_as_floats():
@@ -138,7 +140,9 @@ def test_the_report(monkeypatch, capsys):
         main()
     assert not stopped.value.code
     printed = capsys.readouterr().out
-    assert "run: Dead since step 8: nonfinite in lm_head. Before it: attn_logit_growth since step 6" in printed
+    assert re.search(
+        r"run: Dead since step 8: nonfinite in lm_head.*Before it: attn_logit_growth since step 6", printed
+    )
     assert "resumed: Trouble since step 6: attn_logit_growth in layers.0.attn" in printed
     page, run = Path("page.html").read_text(encoding="utf-8"), data_of(Path("page.html"))[0]
     vectors = {f"{family}/{layer['name']}" for family, maps in run["vectors"] for layer in maps["layers"]}

@@ -1,15 +1,17 @@
 """Have a release write the files that the tests beside this script hold later versions to.
 
-    mkdir ../release && git archive a1cf06d | tar -x -C ../release
-    PYTHONPATH=../release .venv-oldest/bin/python tests/released/write_fixtures.py ../release tests/released/0.1.0
+    mkdir ../release && git archive 01f9667 | tar -x -C ../release
+    PYTHONPATH=../release .venv-oldest/bin/python tests/released/write_fixtures.py ../release tests/released/0.2.0
 
-Commit a1cf06d is 0.1.0. Use the environment of `make test-oldest`: newer versions of torch, pydantic and the
-trainers read what older ones stored, but not always the other way round. A release's folder is written once; never
-write it again to make a test pass. The one edit to what the release stores is that absolute paths become relative.
+Commit a1cf06d is 0.1.0, and 01f9667 is 0.2.0. Use the environment of `make test-oldest`: newer versions of torch,
+pydantic and the trainers read what older ones stored, but not always the other way round. A release's folder is
+written once; never write it again to make a test pass. The one edit to what the release stores is that absolute paths
+become relative.
 """
 
 import argparse
 import contextlib
+import copy
 import json
 import os
 import pickle
@@ -18,6 +20,7 @@ import tempfile
 from pathlib import Path
 
 import programs
+import runs
 import surface
 import torch
 
@@ -30,11 +33,12 @@ SINK = ["write", "close"]
 TRAINER_EVENTS = ["on_train_begin", "on_step_begin", "on_step_end", "on_epoch_end", "on_save", "on_train_end"]
 LIGHTNING_EVENTS = ["on_train_start", "on_train_batch_start", "on_after_backward", "on_train_batch_end", "on_train_end"]
 MONITOR = ["step", "begin_step", "end_step", "read_gradients", "latest", "coverage", "close"]
+LOGGING = ["log", "log_from_trainer", "log_checkpoint", "restart_clock"]
 STATE = ["state_dict", "load_state_dict"]
 EXPORTERS = ["internal_metrics", "internal_metrics.sinks", "internal_metrics.lightning", "internal_metrics.diagnostics"]
 # Beside what those export: the names that the docs, a script or a pickle use, and the methods of each class.
 NAMES = {
-    ":Monitor": [*MONITOR, *STATE],
+    ":Monitor": [*MONITOR, *LOGGING, *STATE],
     ":MetricsConfig": ["from_file", "watches"],
     ":InternalMetricsCallback": TRAINER_EVENTS,
     ".lightning:InternalMetricsCallback": [*LIGHTNING_EVENTS, "on_exception", "state_key", *STATE],
@@ -42,7 +46,6 @@ NAMES = {
     ".sinks:TensorBoardSink": SINK,
     ".sinks:WandbSink": SINK,
     ".sinks.jsonl:JsonlSink": [],
-    ".sinks.run_file:load_run": [],
     ".sinks.tensorboard:TensorBoardSink": [],
     ".sinks.wandb:WandbSink": [],
     ".config:MetricsConfig": [],
@@ -50,8 +53,6 @@ NAMES = {
     ".integrations.transformers:InternalMetricsCallback": [],
     ".integrations.lightning:InternalMetricsCallback": [],
     ".cli:main": [],
-    ".cli.loading:load_model": [],
-    ".cli.loading:load_tokenizer": [],
     ".hooks.site:Detached": [],
 }
 CONFIG_FILES = {
@@ -140,7 +141,7 @@ def write_pickles(folder):
     with Monitor(model, programs.SETTINGS) as monitor:
         with monitor.step():
             model(programs.batch(1)["input_ids"]).sum().backward()
-        torch.save(model, folder / "model.pt")
+        torch.save(copy.deepcopy(model), folder / "model.pt")
     callback = InternalMetricsCallback(sinks=[JsonlSink("extra")], **programs.TRAINER_SETTINGS)
     programs.trainer("used", callback, 1).train()
     write_pickle(folder / "trainer_callback.pkl", callback)
@@ -185,8 +186,17 @@ def write_values(folder):
     write_json(folder / "values.json", values)
 
 
+def write_records(folder):
+    pinned = {name: dict(enumerate(rounded(runs.comparable(run())))) for name, run in runs.RUNS.items()}
+    write_json(folder / "records.json", {name: {str(n): r for n, r in each.items()} for name, each in pinned.items()})
+
+
 def rounded(value):
-    return [rounded(each) for each in value] if isinstance(value, list) else float(f"{value:.7g}")
+    if isinstance(value, dict):
+        return {key: rounded(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [rounded(each) for each in value]
+    return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
 def main():
@@ -203,6 +213,7 @@ def main():
         os.chdir(scratch)
         for write in (write_runs, write_checkpoints, write_configs, write_pickles, write_surface, write_values):
             write(folder)
+        write_records(folder)
 
 
 if __name__ == "__main__":
