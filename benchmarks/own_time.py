@@ -10,11 +10,11 @@ import time
 from workloads import NEVER, Training, monitored, reference
 
 from internal_metrics import Monitor
+from internal_metrics.compat.patching import intercept
+from internal_metrics.core.collector import Collector
 from internal_metrics.hooks import gradient_probes
 from internal_metrics.hooks.channel import Channel
-from internal_metrics.hooks.compat.patching import intercept
 from internal_metrics.hooks.site import Hook
-from internal_metrics.runtime.collector import Collector
 
 ENTRANCES = {
     Hook: ["__call__"],

@@ -4,12 +4,12 @@ import torch
 from transformers import DeepseekV3Config, DeepseekV3ForCausalLM
 
 from internal_metrics import MetricsConfig
-from internal_metrics.adapters.training import Training
-from internal_metrics.distributed.exchange import Exchange
-from internal_metrics.distributed.reduction import Layout
-from internal_metrics.distributed.topology import Topology
+from internal_metrics.core.collector import Collector
+from internal_metrics.engines.topology import Topology
+from internal_metrics.engines.training import Training
 from internal_metrics.hooks.discovery.layers import find_layers
-from internal_metrics.runtime.collector import Collector
+from internal_metrics.signals.exchange import Exchange
+from internal_metrics.signals.reduction import Layout
 
 if __name__ == "__main__":
     with torch.device("meta"):

@@ -22,8 +22,8 @@ from pathlib import Path
 from internal_metrics.catalog import Catalog
 from internal_metrics.cli import build_app
 from internal_metrics.record import Columns, StepRecord
+from internal_metrics.runfile.lines import header_lines, history_line, record_line
 from internal_metrics.sinks import load_history, load_run
-from internal_metrics.sinks.run_lines import header_lines, history_line, record_line
 
 INTERVAL = 10
 DISTINCT_RECORDS = 499

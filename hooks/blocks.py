@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..compat.autograd import in_backward
 from . import events
 from .batch import Batch
 from .channel import Channel, local
-from .compat.autograd import in_backward
 from .gradient_probes import probe_gradients
 from .operator import message
 from .probes import token_norms

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..compat.autograd import in_backward, in_functorch
+from ..compat.modules import add_hooks, remove_hooks
+from ..compat.tensors import producer, without_function_modes
 from .attention.site import AttentionCall, AttentionSite, NothingSeen
 from .batch import Batch, BatchInputs, open_batch
 from .channel import Channel, localized
-from .compat.autograd import in_backward, in_functorch
-from .compat.modules import add_hooks, remove_hooks
-from .compat.tensors import producer, without_function_modes
 from .cuda_graphs import is_capturing
 from .events import CallsEvent, FrozenAttentionEvent, RouterEvent
 from .faults import reraise_if_users

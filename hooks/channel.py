@@ -9,10 +9,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from ..compat.autograd import in_backward, in_functorch
+from ..compat.dispatch import run_unobserved
+from ..compat.modules import is_replica
 from .batch import Batch, BatchInputs
-from .compat.autograd import in_backward, in_functorch
-from .compat.dispatch import run_unobserved
-from .compat.modules import is_replica
 from .cuda_graphs import is_capturing
 from .events import Observer
 from .faults import reraise_if_users

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .compat.patching import intercept
+from ..compat.patching import intercept
 from .faults import reraise_if_users
 
 

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..compat.dispatch import tree_leaves
 from . import events
 from .batch import OTHER_MODALITY, Batch, BatchInputs, batch_inputs, open_batch, parameter_names
 from .blocks import first_float
 from .channel import Channel
-from .compat.dispatch import tree_leaves
 from .cuda_graphs import is_capturing
 from .gradient_probes import probe_gradients, probe_slopes
 from .operator import message

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..compat.modules import has_other_hooks
 from .channel import Channel
-from .compat.modules import has_other_hooks
 from .site import Site
 
 _LAYERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer, nn.MultiheadAttention)

@@ -6,11 +6,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..compat.dispatch import run_unobserved
+from ..compat.patching import never_compiled_alone
 from . import events
 from .batch import Batch
 from .channel import Channel, local
-from .compat.dispatch import run_unobserved
-from .compat.patching import never_compiled_alone
 from .cuda_graphs import is_capturing
 from .probes import token_norms
 

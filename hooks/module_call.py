@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import nn
 
+from ..compat.patching import never_compiled_alone
 from .batch import Batch
-from .compat.patching import never_compiled_alone
 
 
 @dataclass(eq=False, slots=True)

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from ..compat.dynamo import keep_in_graphs
 from .channel import cpu_number, local
-from .compat.dynamo import keep_in_graphs
 
 Message = TypeVar("Message", bound=type)
 _MESSAGES: dict[str, type] = {}

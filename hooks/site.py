@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..compat.dispatch import remove_dispatch_mode, remove_mode
+from ..compat.dynamo import with_side_effects
+from ..compat.frames import abandon_trace, may_trace
+from ..compat.patching import never_compiled_alone
 from .channel import Channel
-from .compat.dispatch import remove_dispatch_mode, remove_mode
-from .compat.dynamo import with_side_effects
-from .compat.frames import abandon_trace, may_trace
-from .compat.patching import never_compiled_alone
 from .operator import emit_from_graph, register_site
 
 

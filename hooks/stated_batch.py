@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..compat.libraries import stage_input_shape
 from .batch import by_name, parameter_names
-from .compat.megatron import stage_input_shape
 from .discovery.wrappers import class_names, is_megatrons
 
 BatchReader = Callable[[Any, tuple[Any, ...], dict[str, Any]], dict[str, Any]]

@@ -10,18 +10,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..compat.dispatch import remove_modes, return_lifted_modes, run_unobserved
+from ..compat.dynamo import compile_settings, operator_kept
+from ..compat.frames import frames_guarded
+from ..compat.modules import add_hooks, functions_that_copy_hooks, hooks_hidden, remove_hooks, run_hook_last
+from ..compat.patching import intercept
+from ..compat.pipelining import pipeline_dry_run
 from .attention.backends.functions import python_kernels_visible
 from .attention.site import AttentionSite
 from .batch import UNKNOWN_MASK
 from .blocks import BlockSite
 from .calls import CALLS_ROLE, CallRecorder
 from .channel import Channel
-from .compat.dispatch import remove_modes, return_lifted_modes, run_unobserved
-from .compat.dynamo import compile_settings, operator_kept
-from .compat.frames import frames_guarded
-from .compat.modules import add_hooks, functions_that_copy_hooks, hooks_hidden, remove_hooks, run_hook_last
-from .compat.patching import intercept
-from .compat.pipelining import pipeline_dry_run
 from .discovery.layers import Layers, is_time_first
 from .entry import EntrySite
 from .events import FORWARD_EVENTS, BatchEvent, CallsEvent, Observer, ProbesEvent

@@ -12,15 +12,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .adapters.training import Training
 from .alerts import RuleFunction, check_rules
 from .config import MetricsConfig, resolve_config
+from .core.logged import check_name, check_number
+from .core.run import Run
+from .core.startup import check_model, start_line
+from .engines.training import Training
 from .hooks.cuda_graphs import is_capturing
 from .metrics.custom import Metric, check_metrics
 from .record import Alert, Sink, StepRecord
-from .runtime.logged import check_name, check_number
-from .runtime.run import Run
-from .runtime.startup import check_model, start_line
 from .sinks.group import check_sinks
 
 STATE_FORMAT = 1

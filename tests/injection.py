@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import internal_metrics
-from internal_metrics.hooks.compat.patching import never_compiled_alone
+from internal_metrics.compat.patching import never_compiled_alone
 
 PACKAGE, TORCH = (str(Path(module.__file__).parent) for module in (internal_metrics, torch))
 

@@ -16,7 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import internal_metrics
-from internal_metrics.hooks.compat.dispatch import AuditMode, bind_operator
+from internal_metrics.compat.dispatch import AuditMode, bind_operator
 
 aten = torch.ops.aten
 PACKAGE = str(Path(internal_metrics.__file__).parent)

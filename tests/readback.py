@@ -10,9 +10,9 @@ import urllib.parse
 import urllib.request
 from pathlib import Path
 
-from internal_metrics.sinks.run_file import find_run
-from internal_metrics.sinks.run_lines import CheckpointLine
-from internal_metrics.sinks.run_reader import RunReader
+from internal_metrics.runfile.lines import CheckpointLine
+from internal_metrics.runfile.load import find_run
+from internal_metrics.runfile.reader import RunReader
 
 
 def _accumulator(folder):

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 from transformers import AutoModelForCausalLM, LlamaConfig, Qwen3MoeConfig
 
 from internal_metrics import Metric, Monitor, attention
-from internal_metrics.adapters.fsdp import Fsdp2
+from internal_metrics.engines.fsdp import Fsdp2
 
 from . import flash_double, kernel_doubles
 from .meta_gpu import MODEL, Meter, sdpa_kernel, transformers_on_a_gpu

@@ -11,8 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from ...compat.dispatch import unobserved
 from ..batch import Batch
-from ..compat.dispatch import unobserved
 from ..types import AttnOutput, Wanted
 from .backends import Call, backend_for
 from .backends.functions import python_kernels_visible

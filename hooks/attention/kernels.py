@@ -5,7 +5,6 @@ Kernels take the same few things under different names, and return the output an
 """
 
 import functools
-import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -17,7 +16,6 @@ from ..types import AttnMask
 from .masks import stored
 from .softmax import Scores, document_of, hidden_below
 
-_CLASSES: list[type["KernelCall"]] = []
 _SPELLINGS = {
     "q": ("q", "query"),
     "k": ("k", "key"),
@@ -60,10 +58,6 @@ class KernelCall:
     """Arguments that `Scores` cannot express, so that only the kernel itself can tell more than its LSE."""
     heads_first: ClassVar[bool] = False
     """Whether dense tensors are [batch, heads, length, dim], rather than [batch, length, heads, dim]."""
-
-    def __init_subclass__(cls) -> None:
-        _CLASSES.append(cls)
-        kernel_class.cache_clear()
 
     def get(self, role: str, default: Any = None) -> Any:
         """The argument in a role ("q", "scale", "cu_q", ...), however this kernel spells it."""
@@ -202,21 +196,3 @@ class KernelCall:
         """flash-attn's C++ operators put an underscore after an optional argument."""
         names = cls.spellings.get(role) or _SPELLINGS.get(role, (role,))
         return [name + ending for name in names for ending in ("", "_")]
-
-
-@functools.lru_cache(maxsize=4096)
-def kernel_class(name: str) -> type[KernelCall] | None:
-    """The class that reads `namespace::operator`, if that is the forward of a fused attention kernel."""
-    return next((cls for cls in _CLASSES if re.fullmatch(cls.pattern, name)), None)
-
-
-def kernel_call(name: str, kernel: Callable[..., Any], arguments: Mapping[str, Any]) -> KernelCall:
-    """A call of a kernel that `kernel_class` knows."""
-    cls = kernel_class(name)
-    assert cls is not None
-    return cls(name, kernel, arguments)
-
-
-def python_kernels() -> dict[str, tuple[str, str]]:
-    """The `functions` of all classes."""
-    return {name: place for cls in _CLASSES for name, place in cls.functions.items()}

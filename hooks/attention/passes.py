@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..compat.dispatch import efficient_attention_lse
+from ...compat.dispatch import efficient_attention_lse
 from ..faults import reraise_if_users
 from ..types import Wanted
 from .kernels import KernelCall
@@ -126,11 +126,6 @@ def _sharpened_lse(call: KernelCall) -> Tensor:
     if call.mask is not None and "cudnn" in call.name:
         # cuDNN gets its mask as a finite bias, which sharpened scores would overcome. The efficient kernel takes -inf.
         return _efficient_lse(call, call.mask, lambda visible, out: torch.log(visible, out=out), scale)
-    # The output is dropped, so narrower values save work. cuDNN should take 64 beside keys of 128.
-    if call.name == "aten::_scaled_dot_product_cudnn_attention" and call.get("k").shape[-1] == 128:
-        lse = _unless_refused(lambda call: call.repeat(scale=scale, v=call.get("v")[..., :64])[1], call)
-        if lse is not None:
-            return call.lse_rows(lse)
     return call.lse_rows(call.repeat(scale=scale)[1])
 
 

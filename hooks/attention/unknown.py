@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..compat.dispatch import operator_name, tree_leaves
+from ...compat.dispatch import operator_name, tree_leaves
 
 _ALLOCATIONS = ("empty", "empty_like", "new_empty", "empty_strided")
 _WRITES = ("__setitem__", "copy_", "zero_", "fill_", "normal_", "uniform_", "bernoulli_")

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from ..compat.libraries import autotp_group, autotp_output_features
+from ...compat.libraries import autotp_group, autotp_output_features
 from .wrappers import class_names, is_megatrons, unadapted
 
 HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "num_query_heads", "nhead", "heads")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
-from ..compat.olmo_core import limits_its_experts
+from ...compat.libraries import limits_its_experts
 from ..discovery.wrappers import unadapted
 from .load import sum_per_expert
 

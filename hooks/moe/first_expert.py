@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from ..compat.one_shot import OneShotHook
-from ..compat.patching import never_compiled_alone
+from ...compat.one_shot import OneShotHook
+from ...compat.patching import never_compiled_alone
 
 
 class FirstExpert:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...compat.dispatch import remove_modes
+from ...compat.libraries import expert_capacity
 from ..batch import Batch
 from ..channel import Channel
-from ..compat.dispatch import remove_modes
-from ..compat.olmo_core import expert_capacity
 from ..discovery.layers import router_reader
 from ..events import ExpertsEvent, RouterEvent
 from ..operator import message

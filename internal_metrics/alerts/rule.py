@@ -71,7 +71,7 @@ class Rule:
 
 
 def rule(**options: Any) -> Callable[[RuleFunction], Rule]:
-    """Mark a function in `rules/` as a built-in rule. `options` are the fields of `Rule`."""
+    """Make a `Rule` of a function, for the list in `rules/__init__.py`. `options` are the fields of `Rule`."""
     return functools.partial(Rule, **options)
 
 

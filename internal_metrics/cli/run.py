@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from ..autoattach.launch import launch
-from ..autoattach.settings import Settings
 from ..config import resolve_config
 from ..config.file import read_config
+from ..integrations.autoattach.launch import launch
+from ..integrations.autoattach.settings import Settings
 from ..sinks.base import check_writable
 
 CONTEXT_SETTINGS = {"allow_interspersed_args": False}  # whatever follows the command's name is the command's

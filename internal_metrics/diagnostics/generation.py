@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..hooks.compat.patching import intercept
+from ..compat.patching import intercept
 from .models import first_tensor
 
 

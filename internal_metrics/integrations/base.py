@@ -16,10 +16,10 @@ from ..hooks.faults import reraise_if_users
 from ..metrics.custom import Metric, check_metrics
 from ..monitor import ConfigSource, Monitor
 from ..record import Alert, Sink
+from ..runfile.load import RUN_FOLDER
 from ..sinks import JsonlSink
 from ..sinks.base import BuiltinSink
 from ..sinks.group import check_sinks
-from ..sinks.run_file import RUN_FOLDER
 from ..sinks.scalars import ScalarSink
 from ..sinks.trackers import sinks_for
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..hooks.compat.patching import never_compiled_alone
+from ..compat.patching import never_compiled_alone
 from ..hooks.site import Detached
 
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..compat.patching import intercept
+from ..compat.trainers import skip_lightning_checkpoints
 from ..extras import require
-from ..hooks.compat.libraries import skip_lightning_checkpoints
-from ..hooks.compat.patching import intercept
 from ..hooks.discovery.wrappers import class_names
 from .base import CallbackBase, guarded
 from .meeting import all_ranks_meet

@@ -4,7 +4,7 @@ import time
 
 import torch.distributed as dist
 
-from ..hooks.compat.trainers import default_store
+from ..compat.process_groups import default_store
 
 WAIT_SECONDS = 3.0
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,8 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..alerts import RuleFunction
-from ..hooks.compat import megatron
-from ..hooks.compat.patching import intercept
+from ..compat.patching import intercept
 from ..hooks.discovery.wrappers import class_names
 from ..hooks.site import Detached
 from ..metrics.custom import Metric
@@ -85,7 +85,7 @@ class MegatronAttachment(Attachment):
         self._optimizer, self._given_step, self._steps_done = optimizer, step, 0
         self._loaded: dict[str, Any] | None = None
         self._resumes = True  # whether the next step must first find out its number
-        arguments, tensorboard, wandb = megatron.training_globals()
+        arguments, tensorboard, wandb = _training_globals()
         self._arguments = arguments
         loggers = [*([TensorBoardSink(tensorboard)] if tensorboard else []), *([WandbSink(wandb.run)] if wandb else [])]
         folder = Path(folder or getattr(arguments, "save", None) or ".")
@@ -103,7 +103,7 @@ class MegatronAttachment(Attachment):
         checkpoints = importlib.import_module("megatron.core.dist_checkpointing")
         self._undo.enter_context(intercept(checkpoints.save, self._save))
         self._undo.enter_context(intercept(checkpoints.load, self._load))
-        self._undo.enter_context(intercept(megatron.loss_calculation(), self._calculate_loss))
+        self._undo.enter_context(intercept(_loss_calculation(), self._calculate_loss))
 
     def _before_forward(self, part: nn.Module) -> None:
         if part.training and torch.is_grad_enabled():
@@ -186,3 +186,16 @@ class _Hook:
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Detached, ()
+
+
+def _loss_calculation() -> Any:
+    """The function through which every schedule calls the user's loss function: `(model, output, loss_func, ...)`."""
+    return importlib.import_module("megatron.core.pipeline_parallel.schedules").forward_step_calc_loss
+
+
+def _training_globals() -> tuple[Any, Any, Any]:
+    """Megatron-LM's arguments, its `SummaryWriter` and its `wandb` module. Each may be None."""
+    state = sys.modules.get("megatron.training.global_vars")
+    if state is None:
+        return None, None, None
+    return state._GLOBAL_ARGS, state.get_tensorboard_writer(), state.get_wandb_writer()

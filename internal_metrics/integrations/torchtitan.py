@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ..alerts import RuleFunction
 from ..hooks.channel import local
-from ..hooks.compat import torchtitan
 from ..hooks.discovery.wrappers import class_names
 from ..metrics.custom import Metric
 from ..monitor import ConfigSource
@@ -20,6 +19,8 @@ from .base import guarded
 from .pretraining import Attachment, on_this_rank, rank
 
 _NEEDED = ("model_parts", "optimizers", "parallel_dims", "metrics_processor", "checkpointer", "forward_backward_step")
+_SAVE_DECISION = "_should_save"
+"""The method of its checkpoint manager that says, from `(step, last_step)`, whether to save."""
 
 
 def attach(
@@ -75,8 +76,8 @@ class TorchtitanAttachment(Attachment):
         self._wrap(trainer, "should_continue_training", self._should_continue)
         self._wrap(trainer.metrics_processor.logger, "log", self._log)
         self._wrap(trainer.checkpointer, "save", self._save)
-        if hasattr(trainer.checkpointer, torchtitan.SAVE_DECISION):
-            self._wrap(trainer.checkpointer, torchtitan.SAVE_DECISION, self._should_save)
+        if hasattr(trainer.checkpointer, _SAVE_DECISION):
+            self._wrap(trainer.checkpointer, _SAVE_DECISION, self._should_save)
         if hasattr(trainer, "validator"):
             self._wrap(trainer.validator, "validate", self._validate)
 
@@ -109,10 +110,8 @@ class TorchtitanAttachment(Attachment):
     def _start_run(self) -> None:
         trainer, done = self._trainer, max(0, self._trainer.step - 1)
         meshes = {name: trainer.parallel_dims.get_optional_mesh(name) for name in ("tp", "cp", "pp", "ep")}
-        checkpoint = torchtitan.checkpoint_folder(trainer.checkpointer, done) if done else None
-        loggers = [
-            on_this_rank(_sink_for(logger)) for logger in torchtitan.loggers_in(trainer.metrics_processor.logger)
-        ]
+        checkpoint = _checkpoint_folder(trainer.checkpointer, done) if done else None
+        loggers = [on_this_rank(_sink_for(logger)) for logger in _loggers_in(trainer.metrics_processor.logger)]
         self._start(
             trainer.model_parts,
             Path(trainer.config.dump_folder),
@@ -172,7 +171,7 @@ class TorchtitanAttachment(Attachment):
 
     def _save(self, save: Callable[..., bool], curr_step: int, *args: Any, **kwargs: Any) -> bool:
         saved = save(curr_step, *args, **kwargs)
-        if saved and (checkpoint := torchtitan.checkpoint_folder(self._trainer.checkpointer, curr_step)):
+        if saved and (checkpoint := _checkpoint_folder(self._trainer.checkpointer, curr_step)):
             self._save_state(checkpoint)
         return saved
 
@@ -188,3 +187,15 @@ def _sink_for(logger: Any) -> BuiltinSink:
     if "WandBLogger" in class_names(logger):
         return WandbSink(logger.wandb.run)
     return ScalarSink(logger.log, type(logger).__name__, on_training_thread=True)
+
+
+def _checkpoint_folder(checkpointer: Any, step: int) -> str | None:
+    """Where a step's checkpoint is, if checkpoints are on."""
+    return checkpointer._create_checkpoint_id(step) if checkpointer.enable else None
+
+
+def _loggers_in(logger: Any) -> list[Any]:
+    """The loggers behind its container. A rank that logs nothing has a bare `BaseLogger`."""
+    if hasattr(logger, "_loggers"):
+        return list(logger._loggers)
+    return [] if type(logger).__name__ == "BaseLogger" else [logger]

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..compat.patching import intercept
+from ..compat.trainers import checkpoint_method, loop_methods, output_folder
 from ..extras import require
-from ..hooks.compat.patching import intercept
-from ..hooks.compat.trainers import checkpoint_method, loop_methods, output_folder
 from .base import CallbackBase, guarded
 from .first_forward import before_training_forward
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from ..distributed.statistics import Merge, upload
-from ..distributed.window import Column
 from ..hooks.batch import Batch
 from ..hooks.discovery.kinds import output_features
 from ..hooks.discovery.layers import Layers
 from ..hooks.events import BlockEvent, Probe, ProbesEvent
 from ..hooks.probes import token_norms, widen_norms
 from ..hooks.types import Unreadable
+from ..signals.statistics import Merge, upload
+from ..signals.table import Column
 from ..steps import Step
 from .base import BaseMetric, Context, Slot, Totals, Values
 from .token_buffer import TokenBuffer

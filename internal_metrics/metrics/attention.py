@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..catalog import extreme
-from ..distributed.statistics import Merge
 from ..hooks.batch import Batch
 from ..hooks.buffer import Buffer
 from ..hooks.events import AttentionEvent
 from ..hooks.types import AttnShape, Unreadable, Wanted
+from ..signals.statistics import Merge
 from .base import BaseMetric, Context, Slot, Totals, Values, ratio
 
 _UNDECLARED_HEADS = 256

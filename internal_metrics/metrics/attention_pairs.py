@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..flops.modules import CROSS_ATTENTION
 from ..hooks.attention.masks import is_visible, square_mask
 from ..hooks.batch import Batch
 from ..hooks.types import AttnShape
-from ..model.flops import CROSS_ATTENTION
 
 _SAMPLED_QUERIES = 8
 

@@ -7,17 +7,17 @@ from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
-from ..adapters.training import Training
 from ..catalog import FLAGS, Family
 from ..config import MetricsConfig
-from ..distributed.statistics import Key, Merge, Stats
-from ..distributed.topology import Topology
-from ..distributed.window import Column, Value, Window
+from ..engines.topology import Topology
+from ..engines.training import Training
 from ..hooks.batch import Batch
 from ..hooks.discovery.layers import Layers
 from ..hooks.types import Wanted
-from ..model.gradients import StepGradients
-from ..model.parameters import Parameters
+from ..parameters.gradients import StepGradients
+from ..parameters.table import Parameters
+from ..signals.statistics import Key, Merge, Stats
+from ..signals.table import Column, Value, Window
 from ..steps import Step
 from .clock import Clock
 

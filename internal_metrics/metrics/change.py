@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..distributed.statistics import upload
-from ..model.sketch import Part, Reading, Sketcher
+from ..parameters.sketch import Part, Reading, Sketcher
+from ..signals.statistics import upload
 from .base import BaseMetric, Context, Slot, Totals, Values
 
 _BUDGET = 16_384

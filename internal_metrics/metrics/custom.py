@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..catalog import Catalog, Family
-from ..distributed.statistics import Merge
 from ..hooks.batch import Batch
 from ..hooks.events import AttentionEvent, BlockEvent, RouterEvent
 from ..hooks.types import Unreadable, Wanted
+from ..signals.statistics import Merge
 from .activations import check_whole_vocabulary, per_token
 from .attention import heads_are_divided
 from .base import BaseMetric, Context, Slot, Totals, Values

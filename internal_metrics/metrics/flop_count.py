@@ -8,17 +8,17 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..distributed.shards import Shard
-from ..distributed.statistics import upload
-from ..flops import attention_flops, matmul_flops
+from ..engines.shards import Shard
+from ..flops.experts import Experts, counts_dropped_tokens
+from ..flops.formulas import attention_flops, matmul_flops
+from ..flops.matrices import Matrices, positions
+from ..flops.modules import ModelMatrices
 from ..hooks.batch import Batch
 from ..hooks.events import RouterEvent
 from ..hooks.module_call import ModuleCall
 from ..hooks.types import AttnShape, Unreadable
-from ..model.experts import Experts, counts_dropped_tokens
-from ..model.flops import ModelMatrices
-from ..model.matrices import Matrices, positions
-from ..model.norms import as_statistic
+from ..parameters.norms import as_statistic
+from ..signals.statistics import upload
 from .attention import heads_are_divided
 from .attention_pairs import PairCounter, Pairs
 from .base import Context

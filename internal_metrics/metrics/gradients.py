@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..distributed.statistics import Merge, upload
-from ..distributed.window import Column
-from ..model.norms import WeightedSums
-from ..model.parameters import Member
+from ..parameters.norms import WeightedSums
+from ..parameters.table import Member
+from ..signals.statistics import Merge, upload
+from ..signals.table import Column
 from ..steps import Step
 from .base import BaseMetric, Context, Slot, Totals, Values
 

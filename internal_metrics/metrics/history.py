@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from ..distributed.statistics import Merge
-from ..distributed.window import Column
 from ..hooks.events import BatchEvent, LossEvent, MicroBatchEvent
-from ..model.norms import as_statistic
+from ..parameters.norms import as_statistic
+from ..signals.statistics import Merge
+from ..signals.table import Column
 from ..steps import Step
 from .base import BaseMetric, Context
 

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
-from ..distributed.statistics import Merge, upload
-from ..distributed.window import Column
 from ..hooks.events import Probe, ProbesEvent
 from ..hooks.probes import widen_norms
+from ..signals.statistics import Merge, upload
+from ..signals.table import Column
 from ..steps import NonFinite, Step
 from .base import BaseMetric, Context, Totals, Values
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..distributed.shards import Shard
-from ..distributed.statistics import upload
-from ..model.adam import AdamStates, Betas
-from ..model.gather import Piece
-from ..model.optimized import Optimized, holders
-from ..model.sample import Rows, WeightSample, piece_of
+from ..engines.shards import Shard
+from ..parameters.adam import AdamStates, Betas
+from ..parameters.gather import Piece
+from ..parameters.optimized import Optimized, holders
+from ..parameters.sample import Rows, WeightSample, piece_of
+from ..signals.statistics import upload
 from .base import BaseMetric, Context, Slot, Totals, Values
 
 WIDTH = 4096
@@ -53,7 +53,7 @@ class _OverGroups(BaseMetric):
         return found
 
 
-class LostUpdates(_OverGroups, BaseMetric):
+class LostUpdates(_OverGroups):
     """Of the weights with a gradient other than 0 and a rate above 0, the share that the step leaves as they were."""
 
     flags = ("updates",)
@@ -113,7 +113,7 @@ class LostUpdates(_OverGroups, BaseMetric):
         return self._weights(pieces, device).view(self._rows.shape)
 
 
-class AdamStaleness(_OverGroups, BaseMetric):
+class AdamStaleness(_OverGroups):
     """√mean(g²/max(v, ε²)) of each parameter, with v after this step and corrected for its bias.
 
     g is what Adam itself got, after clipping: it follows from how the first moment moved.

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..distributed.statistics import Merge, upload
 from ..hooks.events import RouterEvent
 from ..hooks.moe.capacity import has_capacity, limiting_experts
+from ..signals.statistics import Merge, upload
 from .activations import row_extremes
 from .base import BaseMetric, Context, Slot, Totals, Values
 from .expert_load import ExpertLoads

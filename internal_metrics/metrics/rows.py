@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..distributed.statistics import Merge, upload
-from ..distributed.window import Column
 from ..hooks.events import ProbesEvent
+from ..signals.statistics import Merge, upload
+from ..signals.table import Column
 from ..steps import Outlier, Step
 from .base import BaseMetric, Context
 

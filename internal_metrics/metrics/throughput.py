@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ..distributed.statistics import Merge
-from ..hooks.compat.dynamo import recompilations
+from ..compat.dynamo import recompilations
+from ..flops.modules import ModelMatrices
+from ..flops.peaks import UnknownPeak, device_peak_tflops
 from ..hooks.events import AttentionEvent, BlockEvent, CallsEvent, FrozenAttentionEvent, RouterEvent
 from ..hooks.types import Unreadable
-from ..model.flops import ModelMatrices
-from ..model.peaks import UnknownPeak, device_peak_tflops
+from ..signals.statistics import Merge
 from .base import BaseMetric, Context, Slot, Totals, Values
 from .flop_count import FlopCount
 

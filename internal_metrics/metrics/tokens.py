@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..distributed.statistics import Key, Merge
 from ..hooks.events import BatchEvent, LabelsEvent
+from ..signals.statistics import Key, Merge
 from .base import BaseMetric, Context, Slot, Totals, Values
 
 

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..distributed.shards import Shard
-from ..distributed.statistics import upload
+from ..engines.shards import Shard
 from ..hooks.discovery.wrappers import unadapted, unwrap
 from ..hooks.types import Unreadable
-from ..model.norms import WeightedSums, as_statistic, sums_of_squares
+from ..parameters.norms import WeightedSums, as_statistic, sums_of_squares
+from ..signals.statistics import upload
 from .base import BaseMetric, Context, Slot, Totals, Values, ratio
 
 SAMPLE = 65_536

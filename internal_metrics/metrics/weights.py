@@ -8,11 +8,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..distributed.shards import Shard, Shards
-from ..distributed.statistics import Merge
+from ..engines.shards import Shard, Shards
 from ..hooks.discovery.wrappers import join, named_modules
-from ..model.norms import SquareSums, WeightedSums, as_statistic, sums_of_squares
-from ..model.parameters import Member
+from ..parameters.norms import SquareSums, WeightedSums, as_statistic, sums_of_squares
+from ..parameters.table import Member
+from ..signals.statistics import Merge
 from .base import BaseMetric, Context, Slot, Totals, Values
 
 _RANGED = "A_log"  # the decay of linear attention and state-space layers

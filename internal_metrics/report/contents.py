@@ -7,13 +7,13 @@ from typing import IO, TypeVar
 
 import numpy as np
 
-from ..analysis.nonfinite import unused_experts
-from ..analysis.stream import read_unprefixed
-from ..analysis.troubles import Troubles
 from ..catalog import Catalog, Family
 from ..record import NO_VALUE, Columns, StepRecord
-from ..sinks.run_lines import HistoryLine, RecordLine
-from ..sinks.run_reader import RunReader
+from ..runfile.lines import HistoryLine, RecordLine
+from ..runfile.nonfinite import unused_experts
+from ..runfile.reader import RunReader
+from ..runfile.stream import read_unprefixed
+from ..runfile.troubles import Troubles
 from .table import ABSENT, Series, Table
 
 _T = TypeVar("_T")

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from ..analysis.locate import Located
-from ..analysis.verdict import NO_RECORD, Verdict, by_harm, index_name, judge, place
 from ..record import Alert
-from ..sinks.run_lines import strict_json
+from ..runfile.lines import strict_json
+from ..runfile.locate import Located
+from ..runfile.verdict import NO_RECORD, Verdict, by_harm, index_name, judge, place
 from .contents import Contents
 from .curves import MOST_POINTS, NUMBERS_A_POINT, as_json, curves_of, own_curve
 from .incidents import evidence_of, incidents

@@ -7,11 +7,11 @@ import numpy as np
 
 from ..alerts.rule import Harm
 from ..alerts.rules import RULES
-from ..analysis.verdict import harm
 from ..catalog import FLAGS
 from ..record import Alert
-from ..sinks.run_lines import WindowLine
-from ..sinks.run_reader import RunReader
+from ..runfile.lines import WindowLine
+from ..runfile.reader import RunReader
+from ..runfile.verdict import harm
 from ..steps import Step
 from .contents import Contents
 from .curves import Curve, as_json, own_curve

@@ -12,9 +12,9 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
-from ..analysis.locate import locate_all
 from ..dashboard import HEADLINES, OVER_MEAN
 from ..extras import require
+from ..runfile.locate import locate_all
 from ..sinks.base import check_writable
 
 NUMBERS = 3_000_000

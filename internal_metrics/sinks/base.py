@@ -78,3 +78,7 @@ def check_writable(folder: Path, sink: str) -> None:
     except OSError as error:
         cause = f"{existing}: {error.strerror}" if existing.is_dir() else f"{existing} is not a folder"
         raise ValueError(f"{sink} cannot write to {folder} ({cause}). Choose a writable folder.") from error
+
+
+class UnservedTracker(Exception):
+    """Says why a trainer's logger gets no sink. It becomes a warning."""

@@ -14,9 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..record import Columns, StepRecord
-from ..steps import Step
-from .base import BuiltinSink, append_whole, check_writable
-from .run_lines import (
+from ..runfile.lines import (
     FIRST_LINE_BYTES,
     check_header,
     checkpoint_line,
@@ -27,6 +25,8 @@ from .run_lines import (
     strict_json,
     window_line,
 )
+from ..steps import Step
+from .base import BuiltinSink, append_whole, check_writable
 
 _GONE = "the last sampled step did not give it"
 _NAMING = threading.Lock()  # a checkpoint may ask for the file's name while the first record is being written

@@ -3,13 +3,12 @@
 import importlib
 from typing import Any
 
-from ..hooks.compat.trainers import trackio_counter_kept
+from ..compat.trainers import trackio_counter_kept
+from .base import UnservedTracker
 from .scalars import ScalarSink
-from .trackers import UnservedTracker, register_tracker
 
 
-@register_tracker("Logger")
-def _from_lightning(logger: Any) -> ScalarSink | None:
+def from_lightning(logger: Any) -> ScalarSink | None:
     if type(logger).__name__ == "DummyLogger":
         return None
     if not hasattr(logger, "log_metrics"):
@@ -17,8 +16,7 @@ def _from_lightning(logger: Any) -> ScalarSink | None:
     return ScalarSink(logger.log_metrics, type(logger).__name__, on_training_thread=True)
 
 
-@register_tracker("TrackioCallback")
-def _trackio(callback: Any) -> ScalarSink:
+def trackio(callback: Any) -> ScalarSink:
     current_run = importlib.import_module("trackio.context_vars").current_run
     run = current_run.get()
 
@@ -31,7 +29,6 @@ def _trackio(callback: Any) -> ScalarSink:
     return ScalarSink(log, "Trackio", on_training_thread=True)
 
 
-@register_tracker("SwanLabCallback")
-def _swanlab(callback: Any) -> ScalarSink:
-    swanlab = importlib.import_module("swanlab")
-    return ScalarSink(lambda scalars, step: swanlab.log(scalars, step=step), "SwanLab", on_training_thread=True)
+def swanlab(callback: Any) -> ScalarSink:
+    log = importlib.import_module("swanlab").log
+    return ScalarSink(lambda scalars, step: log(scalars, step=step), "SwanLab", on_training_thread=True)

@@ -5,8 +5,8 @@ import time
 import zlib
 from typing import Any
 
+from .base import UnservedTracker
 from .scalars import ScalarSink
-from .trackers import UnservedTracker, register_tracker
 
 SECTION = "internal_metrics/"
 """MLflow's file store makes a path of each name. Our `grad_norm/total` would leave no room for the `grad_norm` of
@@ -62,8 +62,7 @@ class MlflowSink(ScalarSink):
         return self._names[tag]
 
 
-@register_tracker("MLflowCallback")
-def _from_transformers(callback: Any) -> MlflowSink:
+def from_transformers(callback: Any) -> MlflowSink:
     import mlflow  # type: ignore[import-not-found,unused-ignore]
 
     if (run := mlflow.active_run()) is None:  # each thread has its own, so the sink cannot ask later
@@ -71,6 +70,5 @@ def _from_transformers(callback: Any) -> MlflowSink:
     return MlflowSink(mlflow.MlflowClient(), run.info.run_id)
 
 
-@register_tracker("MLFlowLogger")
-def _from_lightning(logger: Any) -> MlflowSink:
+def from_lightning(logger: Any) -> MlflowSink:
     return MlflowSink(logger.experiment, logger.run_id)

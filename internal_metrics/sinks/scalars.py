@@ -7,8 +7,8 @@ from typing import Any
 
 from ..hooks.faults import reraise_if_users
 from ..record import Columns, StepRecord
+from ..runfile.history import TrackerHistory
 from .base import BuiltinSink
-from .history import TrackerHistory
 from .worker import may_pass
 
 MAX_ROWS = 50_000

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 from ..extras import require
 from ..record import Columns, StepRecord
+from ..runfile.history import TrackerHistory
 from .base import BuiltinSink, check_writable
 from .heatmaps import HeatmapSchedule
-from .history import TrackerHistory
-from .trackers import register_tracker
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -133,14 +132,12 @@ class TensorBoardSink(BuiltinSink):
             LocalEventFile(folder).add([*_events().restart_events(step), _events().eraser_event(step, stale)])
 
 
-@register_tracker("TensorBoardCallback")
-def _from_transformers(callback: Any) -> TensorBoardSink:
+def from_transformers(callback: Any) -> TensorBoardSink:
     writer = callback.tb_writer or getattr(callback, "logging_dir", None)
     if writer is None:
         raise ValueError("List InternalMetricsCallback after TensorBoardCallback, whose run it joins.")
     return TensorBoardSink(writer)
 
 
-@register_tracker("TensorBoardLogger")
-def _from_lightning(logger: Any) -> TensorBoardSink:
+def from_lightning(logger: Any) -> TensorBoardSink:
     return TensorBoardSink(logger.experiment)

@@ -8,10 +8,9 @@ from typing import Any
 
 from ..extras import require
 from ..record import Columns, StepRecord
+from ..runfile.history import TrackerHistory
 from .base import BuiltinSink
 from .heatmaps import HeatmapSchedule, heatmaps
-from .history import TrackerHistory
-from .trackers import register_tracker
 
 
 def _wandb() -> ModuleType:
@@ -129,11 +128,9 @@ def _beside_a_trainer(run: Any, step_metric: str) -> WandbSink:
     return sink
 
 
-@register_tracker("WandbCallback")
-def _from_transformers(callback: Any) -> WandbSink:
+def from_transformers(callback: Any) -> WandbSink:
     return _beside_a_trainer(None, "train/global_step")
 
 
-@register_tracker("WandbLogger")
-def _from_lightning(logger: Any) -> WandbSink:
+def from_lightning(logger: Any) -> WandbSink:
     return _beside_a_trainer(logger.experiment, "trainer/global_step")

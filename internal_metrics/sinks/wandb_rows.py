@@ -12,8 +12,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-from ..hooks.compat.patching import intercept
-from ..hooks.compat.trainers import wandb_finish_method
+from ..compat.patching import intercept
+from ..compat.trainers import wandb_finish_method
 from ..hooks.faults import reraise_if_users
 
 MAX_ROWS = 50_000

@@ -6,11 +6,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..analysis.nonfinite import unused_experts
-from ..analysis.stream import read_unprefixed
-from ..analysis.troubles import Troubles
 from ..record import NO_VALUE, StepRecord
-from ..sinks.run_lines import HistoryLine, RecordLine
+from ..runfile.lines import HistoryLine, RecordLine
+from ..runfile.nonfinite import unused_experts
+from ..runfile.stream import read_unprefixed
+from ..runfile.troubles import Troubles
 from .comparable import TOLERANCE, change, family_of, is_left_out, is_logged, layer_of
 from .source import Source
 

@@ -8,11 +8,11 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..analysis.stream import read_unprefixed
 from ..record import NO_VALUE
+from ..runfile.lines import FIRST_LINE_BYTES, FORMAT, HistoryLine, RecordLine
+from ..runfile.reader import RunReader
+from ..runfile.stream import read_unprefixed
 from ..sinks.base import check_writable
-from ..sinks.run_lines import FIRST_LINE_BYTES, FORMAT, HistoryLine, RecordLine
-from ..sinks.run_reader import RunReader
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[-=+@]")
 _NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]')  # some locales' spreadsheets split at a semicolon

@@ -4,11 +4,11 @@ import contextlib
 import time
 from pathlib import Path
 
-from ..analysis.locate import Located, locate
-from ..analysis.verdict import Verdict
-from ..sinks.run_file import run_files
-from ..sinks.run_lines import RecordLine
-from ..sinks.run_reader import Restart
+from ..runfile.lines import RecordLine
+from ..runfile.load import run_files
+from ..runfile.locate import Located, locate
+from ..runfile.reader import Restart
+from ..runfile.verdict import Verdict
 from .curve import Point
 from .screen import Screen, number, print_json
 from .source import Source

@@ -9,7 +9,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from ..sinks.run_lines import strict_json
+from ..runfile.lines import strict_json
 
 WIDTH = 80
 _NARROWEST = 40

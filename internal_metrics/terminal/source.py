@@ -4,9 +4,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from ..analysis.locate import Located, locate
-from ..sinks.run_file import last_written
-from ..sinks.run_reader import RunReader
+from ..runfile.load import last_written
+from ..runfile.locate import Located, locate
+from ..runfile.reader import RunReader
 from .screen import Screen
 
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from ..alerts.rules import RULES
-from ..analysis.stream import read_unprefixed
-from ..analysis.troubles import Troubles
-from ..analysis.verdict import Verdict, by_harm, judge
 from ..catalog import Catalog, Family
 from ..record import NO_VALUE
-from ..sinks.run_lines import HistoryLine, RecordLine
-from ..sinks.run_reader import Entry, Restart
+from ..runfile.lines import HistoryLine, RecordLine
+from ..runfile.reader import Entry, Restart
+from ..runfile.stream import read_unprefixed
+from ..runfile.troubles import Troubles
+from ..runfile.verdict import Verdict, by_harm, judge
 from .curve import Curve, Point
 from .source import Source
 

@@ -4,8 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
-from ..analysis.verdict import Verdict, by_harm, place
 from ..record import Alert
+from ..runfile.verdict import Verdict, by_harm, place
 from .curve import ASCII_BLOCKS, BLOCKS, Curve, draw
 from .screen import Screen, number
 from .summary import COLUMNS, Summary, steps_of

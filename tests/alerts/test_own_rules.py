@@ -12,7 +12,7 @@ import pytest
 from internal_metrics.alerts import Finding, Sample, StepFacts, check_rules
 from internal_metrics.catalog import Catalog, Family
 from internal_metrics.config import MetricsConfig
-from internal_metrics.runtime.recorder import Recorder
+from internal_metrics.core.recorder import Recorder
 from internal_metrics.sinks.group import SinkGroup
 
 from .test_rules import logits, record

@@ -254,7 +254,7 @@ def pipeline(watch):
 
 
 def stops(watch):
-    sys.modules["internal_metrics.autoattach.process"].PROCESS.settings.config["on_alert"] = "stop"
+    sys.modules["internal_metrics.integrations.autoattach.process"].PROCESS.settings.config["on_alert"] = "stop"
     model = Nano()
     train(
         lambda *_, **__: contextlib.nullcontext,

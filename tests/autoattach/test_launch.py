@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from internal_metrics.autoattach.boot import sitecustomize
-from internal_metrics.autoattach.install import PATCHES
+from internal_metrics.integrations.autoattach.boot import sitecustomize
+from internal_metrics.integrations.autoattach.install import PATCHES
 
 from .support import NOTHING, RUN, environment, run
 

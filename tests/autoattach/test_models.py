@@ -3,7 +3,7 @@ import copy
 import torch
 from torch import nn
 
-from internal_metrics.autoattach.models import find_model, parameters_of
+from internal_metrics.integrations.autoattach.models import find_model, parameters_of
 from tests.toys import Nano
 
 

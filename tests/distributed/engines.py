@@ -16,10 +16,10 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
 import internal_metrics
-from internal_metrics.adapters.training import Training
+from internal_metrics.engines.training import Training
 from internal_metrics.sinks import JsonlSink
 
-from ..adapters import zero as deepspeed_cases
+from ..engines import zero as deepspeed_cases
 from ..readback import described
 from ..support import build, checkpointed, padded
 

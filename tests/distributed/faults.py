@@ -11,8 +11,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.profiler import ProfilerActivity, profile
 
 from internal_metrics import Monitor, load_run
+from internal_metrics.core.recorder import Recorder
 from internal_metrics.hooks.attention.backends.sdpa import SpiedCall
-from internal_metrics.runtime.recorder import Recorder
 from internal_metrics.sinks import JsonlSink
 
 from ..metrics.test_custom import BATCHES, Kurtosis, llama, own

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from internal_metrics import Monitor
-from internal_metrics.distributed import exchange
+from internal_metrics.signals import exchange
 
 from ..injection import Injector
 from ..support import ListSink

@@ -12,7 +12,7 @@ from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 
 from internal_metrics import Monitor
 
-from ..adapters import zero
+from ..engines import zero
 from ..support import ListSink
 from ..toys import Block, Nano, tokens
 

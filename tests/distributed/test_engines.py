@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from ..adapters import zero
+from ..engines import zero
 from ..reference import mismatches
 from ..support import values
 from . import engines

@@ -7,11 +7,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from internal_metrics.distributed.exchange import Exchange
-from internal_metrics.distributed.reduction import Reducer
-from internal_metrics.distributed.statistics import Key, Merge, Stats
-from internal_metrics.distributed.topology import Topology
-from internal_metrics.distributed.window import Window
+from internal_metrics.engines.topology import Topology
+from internal_metrics.signals.exchange import Exchange
+from internal_metrics.signals.reduction import Reducer
+from internal_metrics.signals.statistics import Key, Merge, Stats
+from internal_metrics.signals.table import Window
 
 from ..reference import mismatches
 from ..support import build, measure, padded, values

@@ -14,7 +14,7 @@ from internal_metrics import InternalMetricsCallback, Monitor
 from internal_metrics.integrations import meeting
 from internal_metrics.sinks import JsonlSink
 
-from ..adapters import zero
+from ..engines import zero
 from ..integrations import data
 from ..support import padded
 from .engines import MOE

@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
-from internal_metrics.hooks.compat import autograd, dispatch, dynamo, modules, patching
+from internal_metrics.compat import autograd, dispatch, dynamo, modules, patching
 
 aten = torch.ops.aten
 

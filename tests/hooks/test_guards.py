@@ -12,8 +12,8 @@ from torch import nn
 from torch.utils import _python_dispatch
 
 from internal_metrics import Monitor, hooks
+from internal_metrics.compat import patching
 from internal_metrics.hooks.attention import site as attention_site
-from internal_metrics.hooks.compat import patching
 from internal_metrics.hooks.site import Watch
 from tests.support import hook_count, measure, values
 from tests.toys import BareMoe, Mixer, Nano, tokens

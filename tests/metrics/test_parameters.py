@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from internal_metrics import Monitor
-from internal_metrics.model.norms import sums_of_squares
+from internal_metrics.parameters.norms import sums_of_squares
 
 from ..reference import mismatches
 from ..support import build, measure, padded

@@ -5,9 +5,9 @@ import gzip
 import json
 import re
 
-from internal_metrics.analysis.locate import locate
 from internal_metrics.report.digest import digest
 from internal_metrics.report.page import NUMBERS
+from internal_metrics.runfile.locate import locate
 
 
 def digest_of(path, numbers=NUMBERS):

@@ -9,8 +9,8 @@ from transformers import TrainerCallback
 from internal_metrics import InternalMetricsCallback, load_history, load_run
 from internal_metrics.catalog import Catalog, Family
 from internal_metrics.report import write_report
+from internal_metrics.runfile.load import find_run, load_windows
 from internal_metrics.sinks import JsonlSink
-from internal_metrics.sinks.run_file import find_run, load_windows
 from tests.integrations.data import logged, trainer
 from tests.sinks.records import ATTENTION, OWN, log, own_record, record
 from tests.terminal.files import RELEASED

@@ -9,7 +9,7 @@ from internal_metrics.catalog import Catalog, Family
 from internal_metrics.record import NO_VALUE
 from internal_metrics.report.curves import MOST_POINTS, as_json
 from internal_metrics.sinks import JsonlSink
-from tests.analysis.files import write_file
+from tests.runfile.files import write_file
 from tests.sinks.records import ATTENTION, OWN, log, own_record, record
 
 from . import large

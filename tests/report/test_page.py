@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 from internal_metrics.cli import build_app
 from internal_metrics.report import write_report
 from internal_metrics.sinks import JsonlSink
-from tests.analysis.files import NOON, write_file
+from tests.runfile.files import NOON, write_file
 from tests.sinks.records import ATTENTION, log, record
 
 from .digests import data_of

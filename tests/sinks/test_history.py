@@ -10,9 +10,9 @@ import pytest
 
 from internal_metrics import load_history, load_run
 from internal_metrics.catalog import Catalog
+from internal_metrics.runfile.load import load_windows
 from internal_metrics.sinks import JsonlSink, TensorBoardSink, WandbSink, worker
 from internal_metrics.sinks.group import SinkGroup
-from internal_metrics.sinks.run_file import load_windows
 from internal_metrics.steps import NonFinite, Outlier, Step
 from tests.readback import tensorboard_points, wandb_alerts, wandb_points
 from tests.support import ListSink

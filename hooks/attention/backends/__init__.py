@@ -1,16 +1,37 @@
-"""One file for each way of running attention. Importing this package registers them all.
+"""One file for each way of running attention.
 
-A fused kernel is a subclass of `KernelCall`. A function that needs more than its arguments to be read, as SDPA and
-FlexAttention do, is a subclass of `Backend`.
+A fused kernel is a subclass of `KernelCall`, listed in `fused_kernels.py`. A function that needs more than its
+arguments to be read, as SDPA and FlexAttention do, is a subclass of `Backend`, listed here.
 """
 
-import importlib
-import pkgutil
+import functools
+from typing import Any
 
-from ..kernels import kernel_call, kernel_class
-from .base import Backend, Call, backend_for
+import torch
 
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
+from ....compat.dispatch import operator_name
+from .base import Backend, Call
+from .flex import Flex
+from .functions import FusedFunction
+from .fused_kernels import kernel_call, kernel_class
+from .operators import FusedOperator
+from .sdpa import MultiHead, Sdpa
 
 __all__ = ["Backend", "Call", "backend_for", "kernel_call", "kernel_class"]
+BACKENDS = [Flex(), FusedFunction(), FusedOperator(), Sdpa(), MultiHead()]
+
+
+def backend_for(func: Any) -> Backend | None:
+    """The backend that reads calls of a function or operator."""
+    index = _index_of(func)
+    return None if index < 0 else BACKENDS[index]
+
+
+@torch.compiler.assume_constant_result
+def _index_of(func: Any) -> int:
+    return _index_of_name(operator_name(func) or getattr(func, "__name__", ""))
+
+
+@functools.lru_cache(maxsize=4096)
+def _index_of_name(name: str) -> int:
+    return next((index for index, backend in enumerate(BACKENDS) if backend.matches(name)), -1)

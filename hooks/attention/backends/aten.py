@@ -10,6 +10,18 @@ from ..kernels import KernelCall
 from ..softmax import document_of
 
 
+class SdpaKernelCall(KernelCall):
+    """The flash, efficient and cuDNN kernels that SDPA picks from, and the CPU's."""
+
+    pattern = r"aten::_scaled_dot_product_\w+_attention(_for_cpu|_overrideable)?"
+    heads_first = True
+
+    @property
+    def from_end(self) -> bool:
+        # SDPA gives flash-attn's kernel a causal call of unequal lengths only for `causal_lower_right`.
+        return self.name.endswith("flash_attention")
+
+
 class EfficientCall(KernelCall):
     """Tensors are [batch, length, heads, dim], with a batch of 1 for packed documents."""
 

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...compat import flex_masks
-from ...compat.dynamo import flex_modifiers
+from ....compat import flex_masks
+from ....compat.dynamo import flex_modifiers
 from .. import softmax
 from ..readings import KnownRows, MaterializedScores, NotReadable, Readable
 from .base import Backend, Call

@@ -10,15 +10,16 @@ from typing import Any, NamedTuple
 
 from torch.overrides import handle_torch_function, has_torch_function
 
+from ....compat.dynamo import never_traced
+from ....compat.patching import intercept
 from ...batch import Batch
-from ...compat.dynamo import never_traced
-from ...compat.patching import intercept
 from ...faults import reraise_if_users
 from ...types import Wanted
 from ..fused import read_kernel
-from ..kernels import KernelCall, kernel_call, python_kernels
+from ..kernels import KernelCall
 from ..readings import Reading
 from .base import Backend, Call
+from .fused_kernels import kernel_call, python_kernels
 
 
 class FunctionCall(NamedTuple):

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ....compat.dispatch import bind_operator, operator_name
 from ...batch import Batch
 from ...channel import local
-from ...compat.dispatch import bind_operator, operator_name
 from ...operator import message
 from ...types import Wanted
 from ..fused import read_kernel
-from ..kernels import kernel_call, kernel_class
 from ..readings import Reading
 from .base import Backend, Call
+from .fused_kernels import kernel_call, kernel_class
 
 
 @message

@@ -8,33 +8,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ....compat.dispatch import TorchDispatchMode, bind_operator, composite_kernel, operator_name
 from ...batch import Batch, by_name
 from ...channel import local
-from ...compat.dispatch import TorchDispatchMode, bind_operator, composite_kernel, operator_name
 from ...faults import reraise_if_users
 from ...operator import message
 from ...types import AttnMask, AttnShape, Unreadable, Wanted
 from .. import softmax
 from ..fused import read_kernel, stats_by_formula
-from ..kernels import KernelCall, kernel_call, kernel_class
+from ..kernels import KernelCall
 from ..masks import is_like_a_mask, stored
 from ..readings import MaterializedScores, NotReadable, Readable, Reading
 from ..softmax import RowStats, Scores
 from .base import Backend, Call
+from .fused_kernels import kernel_call, kernel_class
 
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
-
-
-class SdpaKernelCall(KernelCall):
-    """The flash, efficient and cuDNN kernels that SDPA picks from, and the CPU's."""
-
-    pattern = r"aten::_scaled_dot_product_\w+_attention(_for_cpu|_overrideable)?"
-    heads_first = True
-
-    @property
-    def from_end(self) -> bool:
-        # SDPA gives flash-attn's kernel a causal call of unequal lengths only for `causal_lower_right`.
-        return self.name.endswith("flash_attention")
 
 
 class KernelSpy(TorchDispatchMode):

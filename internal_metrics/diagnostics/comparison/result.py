@@ -65,9 +65,6 @@ class Drift(Result):
     topk_agreement: dict[str, float] = field(default_factory=dict)
     own_topk_agreement: dict[str, float] = field(default_factory=dict)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"topk_agreement": {}, "own_topk_agreement": {}, **state})  # 0.1.0 pickled neither
-
     @property
     def worst_layer(self) -> str | None:
         """The name of the layer with the lowest `own_snr`, where NaN is lowest; None if all layers are exact."""

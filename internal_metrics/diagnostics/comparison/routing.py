@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ...compat.dispatch import unobserved
 from ...hooks.batch import Batch
 from ...hooks.channel import Channel
-from ...hooks.compat.dispatch import unobserved
 from ...hooks.discovery.layers import Router, find_layers
 from ...hooks.events import Event, RouterEvent
 from ...hooks.moe.site import OwnerSite, RouterSite

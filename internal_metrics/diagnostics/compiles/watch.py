@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from ...hooks.compat import dynamo
+from ...compat import dynamo
 from ..generation import GenerateTimer, Generation
 from ..models import device_clock
 from .guards import explain

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import is_grad_enabled
 
-from ...hooks.compat import autograd
+from ...compat import autograd
 
 Label = tuple[str, str]
 """("phase" | "module" | "scope", name)"""

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...flops import attention_flops, document_pairs, matmul_flops
+from ...flops.formulas import attention_flops, document_pairs, matmul_flops
 from ...hooks.attention.backends import kernel_class
 from ...hooks.attention.kernels import KernelCall
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.utils import flop_counter
 
+from ...compat import dispatch
 from ...hooks.attention.backends import kernel_call, kernel_class
-from ...hooks.attention.backends.sdpa import SdpaKernelCall
-from ...hooks.compat import dispatch
+from ...hooks.attention.backends.aten import SdpaKernelCall
 from .formulas import FORMULAS, Formula, forward_kernel, kernel_flops
 
 FLOPS, POINTWISE, REDUCTION, FREE, UNCOUNTED = range(5)

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ...hooks.compat.autograd import running_node
-from ...hooks.compat.patching import intercept
+from ...compat.autograd import running_node
+from ...compat.patching import intercept
 from ...hooks.discovery.wrappers import class_names, wrapper_chain
 from ..generation import GenerateTimer
 from ..kv_cache import cache_in, cache_tensors, cached_length

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...flops import matmul_flops
+from ...compat import dispatch
+from ...compat.autograd import running_node
+from ...compat.patching import intercept
+from ...flops.formulas import matmul_flops
 from ...hooks.attention.backends.functions import modules_of
-from ...hooks.attention.kernels import kernel_call, python_kernels
-from ...hooks.compat import dispatch
-from ...hooks.compat.autograd import running_node
-from ...hooks.compat.patching import intercept
+from ...hooks.attention.backends.fused_kernels import kernel_call, python_kernels
 from ...hooks.discovery.wrappers import named_modules
 from ..models import device_clock, require_module
 from .calltree import CallTree

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from torch import nn
 
-from ...hooks.compat.patching import intercept
+from ...compat.patching import intercept
 from .calltree import CallTree
 
 F = TypeVar("F", bound=Callable[..., Any])

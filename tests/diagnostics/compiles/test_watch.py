@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from internal_metrics import watch_compiles
+from internal_metrics.compat import patching
 from internal_metrics.diagnostics.compiles.watch import CompileEvent, summarize_calls
 from internal_metrics.diagnostics.generation import Generation
-from internal_metrics.hooks.compat import patching
 from tests import zoo
 
 X = torch.ones(2, 3)

@@ -8,8 +8,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from internal_metrics import Monitor, profile, scope
+from internal_metrics.compat import patching
 from internal_metrics.diagnostics.profiling import profiler
-from internal_metrics.hooks.compat import patching
 from tests import zoo
 
 PROMPT = zoo.batch("llama", batch_size=1, length=5)["input_ids"]

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from internal_metrics import profile, scope
-from internal_metrics.hooks.compat.patching import intercept
+from internal_metrics.compat.patching import intercept
 
 A, B = torch.ones(2, 3), torch.ones(3, 4)
 

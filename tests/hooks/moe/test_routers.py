@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from internal_metrics import RouterOutput, register_router
-from internal_metrics.analysis.nonfinite import unused_experts
+from internal_metrics.runfile.nonfinite import unused_experts
 
 from ...reference import mismatches, router_tags
 from ...support import build, checkpointed, measure, padded

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AttentionInterface
 
-from internal_metrics.hooks.compat.dispatch import AuditMode
+from internal_metrics.compat.dispatch import AuditMode
 from tests import flash_double
 from tests.reference import Reference, mismatches
 from tests.support import build, measure, packed, padded

@@ -1,0 +1,1 @@
+"""One file per check: what it measures for its rule in `alerts/rules/`."""

@@ -1,0 +1,193 @@
+"""Whether each trainable parameter gets a gradient, is in an optimizer, and moves."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from ..metrics.base import BaseMetric, Context, Slot, Totals, Values
+from ..parameters.optimized import ROUNDED, Optimized
+from ..parameters.sample import WeightSample
+from ..parameters.table import Member
+from ..signals.statistics import Merge, upload
+from ..signals.table import Column
+from ..steps import Step
+from ..steps.parameters import Backward, Learning, Named, Trained
+from .base import Check
+
+_PER_GROUP = 11
+_ROUNDING = torch.finfo(torch.float32).eps / 2
+_UNREAD = "no backward pass was seen in the last sampled step"
+
+
+class LearningCheck(Check):
+    """Notes on every step which gradients are not 0, and compares the weights' sample between sampled steps."""
+
+    every_step = reads_gradients = True
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._sample = WeightSample.of(context.parameters, context.layers, context.training)
+        self._optimized = Optimized(context.parameters, context.training, self._sample)
+        self._stage = str(context.topology.pipeline.rank)
+        named = [group.named for group in self._sample.groups]
+        self._stages: dict[str, list[Named]] = dict(context.topology.from_all_stages([(self._stage, named)]))
+        self._reasons: dict[str, str] = {}
+        self.load_state_dict({})
+
+    def kinds(self) -> Iterable[str]:
+        return "no_gradient", "not_optimized", "stalled_weights"
+
+    def why_unchecked(self, kind: str) -> str | None:
+        return self._reasons.get(kind)
+
+    def slots(self) -> Iterator[Slot]:
+        yield Slot("", self._stage, Merge.MAX, _PER_GROUP * len(self._sample.groups))
+        yield Slot("", "optimizers", Merge.MAX, 6)
+
+    def columns(self) -> Iterator[Column]:
+        yield from map(Column, ("squares", "ranks"))
+
+    def load_state_dict(self, state: Mapping[str, object]) -> None:
+        self._weights: Tensor | None = None  # the sample at the last sampled step
+        self._members: list[Member] = []
+        self._last: Tensor | None = None  # by member: the last step with a gradient other than 0
+        self._last_by_group: Tensor | None = None
+        self._last_update = self._last_rate = self._weights_step = 0
+        self._last_calls: dict[int, int] = {}  # by an optimizer's id
+        self._rates = [0.0, 0.0]
+        self._unfrozen_at: list[float] = [0.0] * len(self._sample.groups)  # inf while it is frozen
+
+    def take_over(self, old: BaseMetric) -> None:
+        """Other modules have other parameters, so it begins anew."""
+
+    def begin_step(self) -> None:
+        if self.context.sampled and self._weights is None:
+            self._weights = self._sample.read("begin", self.context.stats.device)
+            self._weights_step = self.context.step - 1
+
+    def end_step(self) -> None:
+        context, gradients = self.context, self.context.gradients
+        rate = context.training.learning_rate
+        if isinstance(rate, Tensor):
+            rate = float(rate) if rate.is_cpu else None
+        self._rates = [self._rates[1], rate or 0.0]
+        self._last_rate = self._last_rate if rate == 0 else context.step
+        self._last_update = context.step if context.training.optimizer_stepped else self._last_update
+        self._last_calls |= dict.fromkeys(context.training.stepped_optimizers, context.step)
+        if gradients.was_read:
+            squares = gradients.squares()
+            if self._last is None or gradients.members is not self._members or self._last.device != squares.device:
+                self._fold(squares.device)
+                self._note_freezing()
+                self._members, self._last = gradients.members, torch.zeros_like(squares)
+            self._last.masked_fill_(squares.bool(), context.step)
+            self.keep("squares", squares.sum())
+            self.keep("ranks", 1)
+        if context.sampled and self._sample.groups:
+            self._report()
+
+    def release(self) -> None:
+        self._sample.release()
+
+    def read_step(self, columns: Mapping[str, list[float]], step: Step) -> None:
+        if columns["ranks"][0]:
+            step.add_fact(Backward(columns["squares"][0]))
+
+    def compute(self, totals: Totals) -> Values:
+        stats = totals.layers.get("", {})
+        if "optimizers" not in stats or not totals.steps:
+            self._reasons = dict.fromkeys(self.kinds(), "the parameters could not be read")
+            return iter(())
+        found = [one for stage, named in self._stages.items() for one in _trained(named, stats.get(stage, []))]
+        has_optimizer, update, call, last_rate, rate, rate_before = stats["optimizers"]
+        fact = Learning(found, bool(has_optimizer), int(update), int(call), int(last_rate), rate, rate - rate_before)
+        totals.steps[-1].add_fact(fact)
+        reasons = {}
+        if all(one.moved is None for one in found):
+            reasons = dict.fromkeys(("not_optimized", "stalled_weights"), "no trainable weight can be sampled")
+        elif not has_optimizer:
+            reasons["not_optimized"] = "the monitor was given no optimizer"
+        elif all(one.is_optimized is None for one in found):
+            reasons["not_optimized"] = "the optimizer holds flat or wider copies, and not the parameters themselves"
+        self._reasons = reasons if totals.steps[-1].fact(Backward) else dict.fromkeys(self.kinds(), _UNREAD)
+        return iter(())
+
+    def _note_freezing(self) -> None:
+        self._sample.masters()  # brings `trainable` up to date
+        pairs = zip(self._unfrozen_at, self._sample.trainable(), strict=True)
+        self._unfrozen_at = [min(step, self.context.step) if is_trainable else math.inf for step, is_trainable in pairs]
+
+    def _fold(self, device: torch.device) -> Tensor:
+        """The last step with a gradient, by group."""
+        last = self._last_by_group
+        last = torch.zeros(len(self._sample.groups) + 1, dtype=torch.float64, device=device) if last is None else last
+        last = last.to(device)
+        if self._last is not None:
+            index = self._sample.group_of(self._members, device)[1]
+            last = last.scatter_reduce(0, index, self._last.to(device), "amax")
+        self._last_by_group = last
+        return last[:-1]
+
+    def _report(self) -> None:
+        context, sample, device = self.context, self._sample, self.context.stats.device
+        gradients, weights = context.gradients, sample.read("end", device)
+        before, self._weights = self._weights, weights
+        steps, self._weights_step = context.step - self._weights_step, context.step
+        reached: set[int] = set()
+        unsummed: set[int] = set()
+        if gradients.was_read:
+            group_of = sample.group_of(gradients.members, device)[0]
+            unsummed = {group_of[position] for position in gradients.partials}
+            reached = {*itertools.compress(group_of, gradients.found()), *unsummed}
+        trainable = sample.trainable()
+        known: list[Sequence[float]] = [
+            [0 if trainable[row] and row not in unsummed else context.step for row in range(len(trainable))],
+            trainable,
+            [min(step, context.step) for step in self._unfrozen_at],
+            [row in reached for row in range(len(trainable))],
+            sample.is_readable if before is not None else [False] * len(trainable),
+            *self._optimized.describe(),
+            [-1 if owner is None else self._last_calls.get(id(owner), 0) for owner in self._optimized.owners()],
+        ]
+        from_host = upload([value for values in known for value in values], device).view(len(known), -1)
+        last = self._fold(device).clamp_(min=from_host[0])  # a frozen parameter has not been waiting for a gradient
+        movement = _movement(weights if before is None else before.to(device), weights, steps)
+        self.keep_largest("", self._stage, torch.cat([last, *movement, from_host[1:].flatten()]))
+        last_steps = self._last_update, max(self._last_calls.values(), default=0), self._last_rate
+        optimizers = [bool(context.training.optimizers), *last_steps, *self._rates[::-1]]
+        self.keep_largest("", "optimizers", upload(optimizers, device))
+
+
+def _movement(before: Tensor, after: Tensor, steps: int) -> tuple[Tensor, Tensor]:
+    """By row: the share of elements that moved, and whether more happened than a shrinking and its rounding."""
+    differs = after != before
+    share = differs.sum(1, dtype=torch.float64) / torch.logical_or(differs, before).sum(1).clamp_(min=1)
+    size = before.norm(dim=1)
+    factor = (before * after).sum(1) / size.square()
+    rest = after.addcmul(before, factor[:, None], value=-1).norm(dim=1) / size
+    shrank = (rest <= steps * _ROUNDING) & (rest < 1 - factor)
+    return share, share.sign().masked_fill_(shrank, 0)
+
+
+def _trained(named: list[Named], values: list[float]) -> Iterator[Trained]:
+    count = len(named)
+    for row, one in enumerate(named if values else ()):
+        last, moved, learned, trainable, unfrozen_at, reached, readable, *of_optimizer = values[row::count]
+        optimized, rate, rounded, last_call = of_optimizer
+        if trainable > 0:
+            yield Trained(
+                one,
+                int(last),
+                int(unfrozen_at),
+                reached > 0,
+                moved > 0 if readable > 0 else None,
+                None if optimized == 0 else optimized > 0,
+                rate if 0 <= rate < math.inf else None,
+                str(ROUNDED[int(rounded) - 1]).removeprefix("torch.") if rounded > 0 else None,
+                moved,
+                moved > 0 >= learned,
+                int(last_call) if last_call >= 0 else None,
+            )

@@ -1,0 +1,105 @@
+"""Whether the optimizers still have their moments when a run is resumed."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..metrics.base import BaseMetric, Context, Slot, Totals, Values
+from ..parameters.norms import as_statistic
+from ..parameters.optimized import holders
+from ..signals.statistics import Merge
+from ..steps.parameters import MomentsLost
+from .base import Check
+from .carry_over import MOST_OPTIMIZERS
+
+_PARAMETERS = 16
+_ELEMENTS = 4096
+
+
+class MomentsCheck(Check):
+    """An optimizer has lost its moments if it has none, or only zeros, as the run resumes, and has some later."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._resumed_at = 0
+        self._saved: list[str] | None = None  # the classes of the optimizers that had moments, if that was saved
+        self._had: dict[int, Tensor] | None = {}  # by optimizer, until it has stepped. None before the first look
+
+    def kinds(self) -> Iterable[str]:
+        return ("optimizer_reset",)
+
+    def why_unchecked(self, kind: str) -> str | None:
+        return None if self.context.training.optimizers else "the monitor was given no optimizer"
+
+    def slots(self) -> Iterator[Slot]:
+        yield from (Slot("", f"lost {number}", Merge.MAX) for number in range(MOST_OPTIMIZERS))
+
+    def state_dict(self, sum_over_ranks: Callable[[Tensor | float], float]) -> dict[str, Any]:
+        optimizers = self._optimizers()
+        names = [type(optimizer).__name__ for optimizer in optimizers if any(True for _ in _moments(optimizer))]
+        is_known = bool(optimizers) and self._had is not None
+        return {"optimizers_with_moments": names if is_known else self._saved}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._resumed_at, self._saved = state["step"], state.get("optimizers_with_moments")
+        self._had = None if state["step"] else {}
+
+    def take_over(self, old: BaseMetric) -> None:
+        assert isinstance(old, MomentsCheck)
+        self._resumed_at, self._saved, self._had = old._resumed_at, old._saved, old._had
+
+    def begin_step(self) -> None:
+        if self._had is None:
+            self._had = {
+                number: self._any_moment(optimizer)
+                for number, optimizer in enumerate(self._optimizers())
+                if self._saved is None or type(optimizer).__name__ in self._saved
+            }
+
+    def end_step(self) -> None:
+        if not self._had:
+            return
+        for number, optimizer in enumerate(self._optimizers()):
+            if number in self._had:
+                self.keep_largest("", f"lost {number}", self._any_moment(optimizer) > self._had[number])
+        if self.context.step > self._resumed_at + 1:  # a loss scaler may skip the first step, so it looks twice
+            self._had = {}
+
+    def compute(self, totals: Totals) -> Values:
+        names = [type(optimizer).__name__ for optimizer in self._optimizers()]
+        for number in range(MOST_OPTIMIZERS if totals.steps else 0):
+            if totals.layers.get("", {}).get(f"lost {number}", [0])[0] > 0:
+                name = names[number] if number < len(names) else "an optimizer"
+                totals.steps[-1].add_fact(MomentsLost(name, self._resumed_at + 1, self._saved is not None))
+                break
+        return iter(())
+
+    def _optimizers(self) -> list[Any]:
+        return holders(self.context.training.optimizers)[:MOST_OPTIMIZERS]
+
+    def _any_moment(self, optimizer: Any) -> Tensor:
+        """1 if a sample of its moments has something other than 0."""
+        device = self.context.stats.device
+        found = [torch.zeros((), dtype=torch.float64, device=device)]
+        for moment in _moments(optimizer):
+            values = moment.to_local() if hasattr(moment, "to_local") else moment
+            if type(values) is not Tensor or values.is_sparse or (values.is_meta and device.type != "meta"):
+                found.append(found[0] + 1)  # it is there, which is all that can be told
+            elif values.ndim:
+                rows = values[:: max(1, values.numel() // _ELEMENTS)]
+                found.append(as_statistic(rows.any(), device))
+        return torch.stack(found).max()
+
+
+def _moments(optimizer: Any) -> Iterator[Tensor]:
+    """The state tensors of a few parameters, without counters and without copies of the weights."""
+    local = getattr(optimizer, "optim", None)  # ZeroRedundancyOptimizer keeps this rank's state in another optimizer
+    states = list((getattr(optimizer, "state", None) or getattr(local, "state", {})).values())
+    states = [state for state in states if isinstance(state, dict) and state]
+    for state in itertools.islice(states, 0, None, len(states) // _PARAMETERS + 1):
+        for key, value in state.items():
+            if isinstance(value, Tensor) and value.ndim and key != "step" and "master" not in str(key):
+                yield value

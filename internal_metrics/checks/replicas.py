@@ -1,0 +1,122 @@
+"""Whether the copies of each parameter agree between ranks. Checksums travel as the maxima of ±checksum."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from ..compat.libraries import has_communication_hook
+from ..engines.shards import Shard
+from ..metrics.base import Context, Slot, Totals, Values
+from ..parameters.sample import WIDTH, WeightSample
+from ..signals.statistics import Merge, upload
+from ..steps.parameters import Copies, Named, Replicas
+from .base import Check
+
+_PER_GROUP = 6
+_NO_COPIES = "no two ranks update the same elements of any parameter"
+
+
+class ReplicaCheck(Check):
+    """Of a parameter that is both sharded and replicated, the ranks that hold its first shard are compared."""
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        topology = context.topology
+        self._is_possible = topology.stage_ranks > 1
+        self._sample = WeightSample.of(context.parameters, context.layers, context.training)
+        self._stage = str(topology.pipeline.rank)
+        named = [group.named for group in self._sample.groups]
+        self._stages: dict[str, list[Named]] = dict(topology.from_all_stages([(self._stage, named)]))
+        self._ddp: Any = context.training.ddp
+        self._paused, self._is_syncing = False, True
+        self._reason: str | None = None
+        self.every_step = self._ddp is not None  # type: ignore[misc]
+
+    def kinds(self) -> Iterable[str]:
+        return ("replica_drift",) if self._is_possible else ()
+
+    def why_unchecked(self, kind: str) -> str | None:
+        return self._reason
+
+    def slots(self) -> Iterator[Slot]:
+        if self._is_possible:
+            yield Slot("", self._stage, Merge.MAX, _PER_GROUP * len(self._sample.groups))
+            yield from (Slot("", "promised", Merge.MAX), Slot("", "paused", Merge.MAX))
+            yield Slot("", "by rank", size=self.context.topology.world)
+
+    def end_step(self) -> None:
+        self._paused |= not self._is_syncing
+        self._is_syncing = True
+        if self._is_possible and self.context.sampled and self._sample.groups:
+            self._report()
+            self._paused = False
+
+    def gradients_final(self) -> None:
+        if self._ddp is not None:  # the second is cleared by a forward pass under `no_sync()`
+            self._is_syncing = self._ddp.require_backward_grad_sync and self._ddp.require_forward_param_sync
+
+    def release(self) -> None:
+        self._sample.release()
+
+    def compute(self, totals: Totals) -> Values:
+        stats = totals.layers.get("", {})
+        found = [one for stage, named in self._stages.items() for one in _copies(named, stats.get(stage, []))]
+        self._reason = None if found else _NO_COPIES
+        if found and totals.steps:
+            sums = stats.get("by rank", [])
+            counts = Counter(sums).most_common()
+            is_alone = len(sums) > 2 and [count for _, count in counts] == [len(sums) - 1, 1]
+            odd = sums.index(counts[1][0]) if is_alone else None
+            totals.steps[-1].add_fact(Replicas(found, stats["promised"][0] > 0, stats["paused"][0] > 0, odd))
+        return iter(())
+
+    def _is_promised(self) -> bool:
+        """DiLoCo's DDP spans only some of the ranks, and a communication hook may leave gradients local."""
+        ddp, topology = self._ddp, self.context.topology
+        if ddp is None or has_communication_hook(ddp):
+            return False
+        return ddp.process_group.size() * topology.tensor.size >= topology.stage_ranks
+
+    def _report(self) -> None:
+        context, sample, device = self.context, self._sample, self.context.stats.device
+        topology, gradients, weights = context.topology, context.gradients, sample.read("end", device)
+        firsts = [members[0] for members in sample.masters()]
+        compared = [
+            is_readable and _has_copies(shard) for shard, is_readable in zip(firsts, sample.is_readable, strict=True)
+        ]
+        is_cut_by_hand = topology.tensor.size > 1 and all(shard.whole for shard in firsts)
+        may_be_split = [is_cut_by_hand or group.named.is_routed for group in sample.groups]
+        everywhere = [
+            shard.copies == topology.world and not split for shard, split in zip(firsts, may_be_split, strict=True)
+        ]
+        known = upload([*compared, *may_be_split, *everywhere], device).view(3, -1)
+        # Signs alone could cancel a shift of all elements. These factors cannot, and their RMS is 1.
+        factors = torch.arange(1, WIDTH + 1, dtype=torch.float64, device=device).sin_().mul_(math.sqrt(2))
+        checksums, squares = (weights * sample.signs(device) * factors).sum(1), weights.new_zeros(len(weights) + 1)
+        if gradients.was_read:
+            squares.index_add_(0, sample.group_of(gradients.members, device)[1], gradients.squares())
+        rows = torch.stack([checksums, -checksums, squares[:-1], -squares[:-1], weights.norm(dim=1), known[1]])
+        self.keep_largest("", self._stage, torch.where(known[0] > 0, rows, -math.inf))
+        self.keep_largest("", "promised", self._is_promised())
+        self.keep_largest("", "paused", self._paused)
+        if topology.pipeline.size == 1:
+            self.add("", "by rank", (checksums * known[2]).sum(), topology.rank)
+
+
+def _has_copies(shard: Shard) -> bool:
+    corner = shard.corner
+    return shard.copies > 1 and shard.values.numel() > 0 and not (any(corner) if isinstance(corner, tuple) else corner)
+
+
+def _copies(named: list[Named], values: list[float]) -> Iterator[Copies]:
+    for row, one in enumerate(named if values else ()):
+        highest, minus_lowest, most_squares, minus_least_squares, norm, may_be_split = values[row :: len(named)]
+        if math.isfinite(norm) and math.isfinite(highest + minus_lowest):
+            has_gradient, agree = 0 < most_squares < math.inf, most_squares + minus_least_squares <= 1e-9 * most_squares
+            difference = (highest + minus_lowest) / (norm or 1)
+            yield Copies(
+                one, difference, not norm, has_gradient and agree, has_gradient and not agree, may_be_split > 0
+            )

@@ -1,0 +1,154 @@
+"""A run's metrics: which there are, what room they need, which events they get, and what a failure costs."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ..checks.carry_over import CarryOverCheck
+from ..checks.inputs import Digests, Labels
+from ..checks.learning import LearningCheck
+from ..checks.moments import MomentsCheck
+from ..checks.pace import RankPace
+from ..checks.packing import PackedDocuments
+from ..checks.ranges import Ranges
+from ..checks.replicas import ReplicaCheck
+from ..hooks import events
+from ..hooks.faults import reraise_if_users
+from ..hooks.types import Unreadable
+from ..metrics.activations import Activations, OutputLogits
+from ..metrics.attention import Attention
+from ..metrics.base import BaseMetric, Context
+from ..metrics.change import ChangeRatio
+from ..metrics.custom import Metric, wrap_metric
+from ..metrics.experts import Experts
+from ..metrics.gradients import Gradients
+from ..metrics.history import History
+from ..metrics.nonfinite import NonFiniteWatch
+from ..metrics.optimizer_steps import AdamStaleness, LostUpdates
+from ..metrics.routing import Routing
+from ..metrics.rows import Rows
+from ..metrics.throughput import Throughput
+from ..metrics.tokens import Tokens
+from ..metrics.updates import Updates
+from ..metrics.weights import Weights
+from ..signals.statistics import Key, Merge
+from ..signals.table import Column
+from .failures import Failures
+
+METRICS: list[type[BaseMetric]] = [
+    History,
+    Attention,
+    Routing,
+    Experts,
+    Gradients,
+    Rows,
+    LostUpdates,
+    AdamStaleness,
+    Updates,
+    ChangeRatio,
+    Activations,
+    OutputLogits,
+    Weights,
+    Tokens,
+    Throughput,
+    NonFiniteWatch,
+    CarryOverCheck,
+    Labels,
+    Digests,
+    LearningCheck,
+    MomentsCheck,
+    RankPace,
+    PackedDocuments,
+    Ranges,
+    ReplicaCheck,
+]
+"""The built-in metrics and checks. Each may read the tags of those before it."""
+HANDLERS: dict[type, str] = {
+    events.MicroBatchEvent: "on_micro_batch",
+    events.BatchEvent: "on_batch",
+    events.LabelsEvent: "on_labels",
+    events.AttentionEvent: "on_attention",
+    events.FrozenAttentionEvent: "on_frozen_attention",
+    events.CallsEvent: "on_calls",
+    events.RouterEvent: "on_router",
+    events.ExpertsEvent: "on_experts",
+    events.BlockEvent: "on_block",
+    events.ProbesEvent: "on_probes",
+    events.LossEvent: "on_loss",
+    events.OutputEvent: "on_output",
+}
+"""A metric gets the events for which it has a method. Only those that some metric gets are captured."""
+GAP = "(gap)"
+"""The statistic that marks a layer as incomplete on some rank, and the column that so marks a step."""
+_ANY_LAYER = "*"
+
+
+class MetricSet:
+    """It serves until the model's modules change."""
+
+    def __init__(self, context: Context, own: Sequence[Metric]) -> None:
+        self._context, self.failures = context, Failures(context.advise)
+        enabled = [cls for cls in METRICS if any(getattr(context.config, flag) for flag in cls.flags)]
+        self.all = [cls(context) for cls in enabled] + [wrap_metric(context, metric) for metric in own]
+        self.sizes: dict[Key, int] = {}
+        self.columns: list[Column] = []
+        self.with_columns: list[BaseMetric] = []
+        for metric in self.all:
+            slots = list(metric.slots())
+            self.sizes |= {Key(metric.name, slot.layer, slot.name, slot.merge): slot.size for slot in slots}
+            self.sizes |= {_gap(metric, layer): 1 for layer in ("", _ANY_LAYER, *(slot.layer for slot in slots))}
+            if columns := list(metric.columns()):
+                columns.append(Column(GAP, Merge.MAX))
+                self.columns += [column._replace(name=f"{metric.name}/{column.name}") for column in columns]
+                self.with_columns.append(metric)
+        self.gradient_readers = [
+            m for m in self.all if m.reads_gradients or type(m).gradients_final is not BaseMetric.gradients_final
+        ]
+        self._listeners: dict[tuple[type, str], list[BaseMetric]] = {}
+
+    def running(self, metrics: list[BaseMetric]) -> list[BaseMetric]:
+        """Those of some metrics that take part in this step."""
+        return metrics if self._context.sampled else [metric for metric in metrics if metric.every_step]
+
+    def listening(self, kind: type, layer: str) -> list[BaseMetric]:
+        """Those that get a layer's events of one type."""
+        if (kind, layer) not in self._listeners:
+            watched = not layer or self._context.config.watches(layer)
+            self._listeners[kind, layer] = [
+                metric for metric in self.all if hasattr(metric, HANDLERS[kind]) and (watched or metric.all_layers)
+            ]
+        return self._listeners[kind, layer]
+
+    def guard(self, metric: BaseMetric, layer: str, function: Callable[..., Any], /, *args: Any) -> None:
+        """Call one of a metric's functions, unless it is disabled for this layer."""
+        disabled = self.failures.disabled
+        if not disabled or not ((metric, layer) in disabled or (metric, "") in disabled):
+            try:
+                function(*args)
+            except Exception as error:
+                self.note_failure([metric], layer, error)
+
+    def note_failure(self, metrics: list[BaseMetric], layer: str, error: Exception) -> None:
+        """On the training thread: these metrics have nothing for a layer in this step."""
+        reraise_if_users(error)
+        if isinstance(error, Unreadable):
+            self.failures.unreadable |= {(metric, layer): str(error) for metric in metrics}
+        else:
+            self.disable(metrics, layer, error, self._context.step)
+        for metric in metrics:
+            self.mark_gap(metric, layer)
+            metric.lost_events()
+
+    def disable(self, metrics: list[BaseMetric], layer: str, error: BaseException, step: int) -> None:
+        """Stop calling these metrics for a layer, or in a strict run, raise."""
+        if self._context.config.strict:
+            raise error
+        self.failures.disable(metrics, layer, error, step)
+
+    def mark_gap(self, metric: BaseMetric, layer: str) -> None:
+        """Have every rank leave a layer out of this step's record."""
+        key = _gap(metric, layer)
+        self._context.stats.merge(key if key in self.sizes else _gap(metric, _ANY_LAYER), 1)
+
+
+def _gap(metric: BaseMetric, layer: str) -> Key:
+    return Key(metric.name, layer, GAP, Merge.MAX)

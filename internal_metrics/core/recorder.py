@@ -1,0 +1,163 @@
+"""Everything after the reduction, on a thread of its own: the record, its alerts, and the hand-over to sinks."""
+
+import dataclasses
+import logging
+import warnings
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from ..alerts import AlertEngine, RuleFunction, StepFacts
+from ..catalog import Catalog
+from ..config import MetricsConfig
+from ..record import NO_VALUE, Alert, StepRecord
+from ..signals.table import MOST_STEPS
+from ..sinks.group import SinkGroup
+from ..steps import Step
+from .step_details import FlightRecorder
+
+_MOST_PENDING = 64
+logger = logging.getLogger("internal_metrics")
+
+
+class Recorder:
+    """Records are made in the order of their steps, and every rank makes the same ones.
+
+    `submit` and `collect` belong to the training thread. It may call the others only when nothing is pending.
+    """
+
+    def __init__(
+        self,
+        config: MetricsConfig,
+        sinks: SinkGroup,
+        is_main_rank: bool,
+        catalog: Catalog | None = None,
+        rules: Iterable[RuleFunction] = (),
+        save_rows: Callable[[list[Alert]], None] | None = None,
+    ) -> None:
+        self.sinks, self.alerts = sinks, AlertEngine(config, rules, catalog)
+        self._config, self._is_main_rank, self._save_rows = config, is_main_rank, save_rows
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="internal-metrics-records")
+        self._pending: deque[Future[None]] = deque()
+        self._warned = self._loss_scaled = False
+        self.forget()
+
+    def forget(self) -> None:
+        """Drop what is known of the steps so far."""
+        self.latest: StepRecord | None = None
+        self.unrecorded: list[Step] = []
+        """Steps that were reduced for a checkpoint, and that the next record will hold."""
+        self._flight = FlightRecorder()
+
+    def submit(self, task: Callable[[], None]) -> None:
+        """Queue work for the thread."""
+        self._pending.append(self._thread.submit(task))
+
+    def keep_up(self) -> None:
+        """Wait if the thread is far behind, and surface what has gone wrong on it."""
+        self.collect(_MOST_PENDING)
+
+    def collect(self, leaving: int = 0) -> None:
+        """Wait until no more than `leaving` tasks are pending, and surface what went wrong with the others."""
+        while self._pending and (len(self._pending) > leaving or self._pending[0].done()):
+            error = self._pending[0].exception()  # a signal may end this wait, and the task is then still pending
+            self._pending.popleft()
+            if error is not None and self._config.strict:
+                raise error
+            if error is not None and not self._warned:
+                self._warned = True
+                warnings.warn(f"internal-metrics: a record was lost ({type(error).__name__}: {error}).", stacklevel=2)
+        self.alerts.raise_pending()
+        self.sinks.raise_pending()
+
+    def publish(
+        self, record: StepRecord, facts: StepFacts, first: Callable[[StepRecord], object] | None = None
+    ) -> None:
+        """Add the alerts, the history and the prefix, and hand the record to `first` and then to the sinks."""
+        self.unrecorded, self._loss_scaled = [], facts.loss_scaled
+        alerts = self.alerts.check(record, facts)
+        scalars = record["scalars"] | ({"alerts/count": float(len(alerts))} if self.alerts.is_counted else {})
+        prefix, notes = self._config.tag_prefix, record.get("notes", [])
+        self.latest = StepRecord(
+            step=record["step"],
+            scalars={prefix + tag: value for tag, value in scalars.items()},
+            vectors={prefix + tag: values for tag, values in record["vectors"].items()},
+            alerts=alerts,
+            notes=notes,
+            history=_columns(facts.steps) if self._config.history else {},
+        )
+        if first is not None:
+            first(self.latest)
+        self.sinks.write(self.latest)
+        self._explain(facts.steps, alerts, notes, warn=self._is_main_rank)
+
+    def hold(self, steps: list[Step]) -> None:
+        """Judge steps that were reduced between samples, write their history, and keep them for the next record."""
+        # A run's first step is sampled, so a record has told whether the loss is scaled.
+        self.alerts.hold(StepFacts(loss_scaled=self._loss_scaled, steps=steps))
+        self.unrecorded = [*self.unrecorded, *steps][-MOST_STEPS:]
+        self._write_history(steps)
+
+    def amend(self, number: int, values: Mapping[str, Any]) -> None:
+        """Add a trainer's numbers to a step that has been reduced. This waits for the device."""
+        step = Step(number, logged={name: float(value) for name, value in values.items()})
+        if self.unrecorded and self.unrecorded[-1].number == number:
+            self.unrecorded[-1].logged.update(step.logged)
+        self._write_history([step])
+
+    def finish(
+        self, number: int, facts: StepFacts, *, completed: int, alone: bool, error: bool
+    ) -> tuple[list[Alert], list[Step]]:
+        """The run is over after step `number`. Gives its last alerts, and the flight recorder's last steps.
+
+        `facts.steps` were never reduced, and the first `completed` of them did not raise. With `alone`, other ranks
+        have steps of their own, so only a NaN and this rank's logged numbers are known to hold for the run.
+        """
+        own = list(facts.steps)
+        known = [Step(s.number, nonfinite=s.nonfinite, logged=s.logged) for s in own] if alone else own
+        self._write_history(known[:completed])
+        known = [*known[:completed], *(Step(step.number, nonfinite=step.nonfinite) for step in own[completed:])]
+        alerts, notes = self.alerts.finish(number, dataclasses.replace(facts, steps=[*self.unrecorded, *known]))
+        if notes and not alerts and self.latest is not None:
+            # Users' sinks rely on records being samples, so the run file adds these to the last one.
+            addition = StepRecord(step=self.latest["step"], scalars={}, vectors={}, alerts=[], notes=notes, history={})
+            self.sinks.write(addition, run_file_only=True)
+        elif alerts or notes:
+            last = max(number, *(finding["step"] for finding in (*alerts, *notes)))
+            self.sinks.write(StepRecord(step=last, scalars={}, vectors={}, alerts=alerts, notes=notes, history={}))
+        only_here = {step.number for step in own}
+        for alert in alerts if not self._is_main_rank else ():
+            if alert["step"] in only_here:
+                logger.warning("internal-metrics: %s", alert["message"])
+        around = self._explain([*self.unrecorded, *own], alerts, notes, warn=self._is_main_rank)
+        if window := self._flight.last():
+            self.sinks.write_window("error" if error else "end", window)
+        return alerts, sorted([*window, *around], key=lambda step: step.number)
+
+    def close(self) -> None:
+        """Finish what is pending, and close the sinks."""
+        self._thread.shutdown()
+        self.sinks.close()
+        self.collect()
+
+    def _write_history(self, steps: Sequence[Step]) -> None:
+        if self._config.history and any(step.history or step.logged for step in steps):
+            self.sinks.write_history(_columns(steps))
+
+    def _explain(self, steps: Sequence[Step], alerts: list[Alert], notes: list[Alert], *, warn: bool) -> list[Step]:
+        for alert in alerts if warn else ():
+            logger.warning("internal-metrics: %s", alert["message"])
+        if around := self._flight.add(steps, [*alerts, *notes]):
+            self.sinks.write_window("alert", around)
+        if self._save_rows is not None:
+            self._save_rows([*alerts, *notes])
+        return around
+
+
+def _columns(steps: Sequence[Step]) -> dict[str, list[Any]]:
+    rows = [step.history | step.logged for step in steps]
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {"step": [step.number for step in steps]} | {
+        name: [row.get(name, NO_VALUE) for row in rows] for name in names
+    }

@@ -1,1 +1,0 @@
-"""Who holds which tokens and which shards, and the packed reduction over all ranks."""

@@ -1,0 +1,365 @@
+"""How a model is trained: the adapters' answers, with plain PyTorch's where none has one."""
+
+import contextlib
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..compat.autograd import (
+    accumulates_into,
+    after_backward,
+    call_before_clipping,
+    forget_clipping_callback,
+    in_backward,
+)
+from ..compat.patching import never_compiled_alone
+from ..hooks.cuda_graphs import is_capturing
+from ..hooks.discovery.wrappers import wrapper_chain
+from ..hooks.faults import reraise_if_users
+from .accelerate import Accelerate
+from .base import Adapter, GradientReader, LossScales, Setup, with_wrapped
+from .cuda_graphs import CudaGraphs
+from .deepspeed import DeepSpeed
+from .deepspeed_moe import DeepSpeedMoe
+from .dtensor import DTensors
+from .fsdp import Fsdp1, Fsdp2
+from .further_backward import FurtherBackward
+from .grad_scaler import GradScaler
+from .megatron import Megatron
+from .optimizers import StepWatch
+from .pipelining import Pipelining
+from .shards import Gradient, Shard, Shards, whole_shard
+from .topology import Topology, find_topology
+from .transformers import Transformers
+
+ADAPTERS: list[type[Adapter]] = [
+    Accelerate,
+    CudaGraphs,
+    DeepSpeed,
+    DeepSpeedMoe,
+    DTensors,
+    Fsdp1,
+    Fsdp2,
+    GradScaler,
+    Megatron,
+    Pipelining,
+    Transformers,
+]
+"""Where two answer the same question, the earlier one is taken."""
+Answer = TypeVar("Answer")
+
+
+class GradientListener(Protocol):
+    """Who is told where a step's gradients stand."""
+
+    def parameters(self) -> list[Tensor]:
+        """The tensors whose gradients they are."""
+
+    def gradients_final(self) -> None:
+        """They may be final. If another backward pass follows, so does another call."""
+
+    def put_off_gradients(self) -> bool:
+        """A backward pass has ended. True to hear no more until just before clipping or the optimizer's step."""
+
+    def optimizer_steps_in_backward(self, optimizer: Any) -> None:
+        """Its gradients will be gone when the backward pass ends."""
+
+    def optimizer_has_stepped(self, optimizer: Any) -> None:
+        """Later backward passes of this step do not change what it applied."""
+
+    def lose_gradients(self, error: Exception) -> None:
+        """Our code has failed inside autograd, a clipping function or an optimizer."""
+
+
+class Training:
+    """The objects around the model. All are optional.
+
+    A step is `begin_step()`, then `watch_gradients()` if they are wanted, and `release()`.
+    """
+
+    def __init__(
+        self, model: nn.Module, optimizer: Any, scaler: Any, is_last_backward: Callable[[], bool] | None = None
+    ) -> None:
+        given = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
+        if any(not hasattr(item, "step") for item in given):
+            raise TypeError(f"optimizer takes an optimizer or a list of them, not {optimizer!r}.")
+        if scaler is not None and not hasattr(scaler, "unscale_"):
+            raise TypeError(f"scaler takes a torch.amp.GradScaler, not {type(scaler).__name__}.")
+        setup = Setup(model, [inner for item in given for inner in with_wrapped(item)], scaler)
+        self._adapters = [cls(setup) for cls in ADAPTERS]
+        owned = (item for adapter in self._adapters for item in adapter.optimizers())
+        self.optimizers = list({id(item): item for item in (*setup.optimizers, *owned)}.values())
+        """Those that were given, those of the engine, and all that they wrap. See `follow_optimizers`."""
+        self._given = setup.optimizers
+        self.learning_rate: Tensor | float | None = None
+        """In this step: that of the first parameter group of the first optimizer that steps."""
+        self._rate_is_final = False
+        self.replayed_graph = False
+        """Whether the user's code has replayed a CUDA graph in this step."""
+        self.on_update_outside: Callable[[], None] | None = None
+        """Called when an optimizer has stepped between two steps."""
+        self.engine_finishes = any(adapter.finishes_gradients for adapter in self._adapters)
+        """Whether an engine says when the gradients are final."""
+        wrappers = (part for part in wrapper_chain(model) if isinstance(part, nn.parallel.DistributedDataParallel))
+        self.ddp = next(wrappers, None)
+        """The model's `DistributedDataParallel`, if the monitor was given it."""
+        self._model, self._is_last_backward = model, is_last_backward
+        self._steps: StepWatch | None = None
+        self._undo = contextlib.ExitStack()
+        self._before_clipping: Callable[[], None] | None = None
+        self._listener: GradientListener | None = None
+        self._further: FurtherBackward | None = None
+        self.stepped_optimizers: set[int] = set()
+        """The ids of the optimizers that have stepped in this step, outside of compiled code."""
+        self._has_stepped_before: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._rates: dict[Any, Tensor | float | None] = {}  # of those that stepped, but for the first of `optimizers`
+        self._queued = self._parameters_hooked = self._unread = self._in_step = False
+
+    def topology(self, mesh: Any = None) -> Topology:
+        """How the ranks divide the work, by the user's mesh if there is one."""
+        meshes = {place: held for adapter in self._adapters for place, held in adapter.parameter_meshes().items()}
+        return find_topology(self._model, mesh, _first(adapter.mesh() for adapter in self._adapters), meshes)
+
+    def compute_device(self) -> torch.device | None:
+        """Where the forward pass runs, if an engine may keep the parameters elsewhere."""
+        return _first(adapter.compute_device() for adapter in self._adapters)
+
+    def local_shards(self, topology: Topology, experts: Iterable[nn.Module]) -> Shards:
+        """Each module's own parameters by name. Tied parameters are one `Shard`."""
+        held = {place: shard for adapter in self._adapters for place, shard in adapter.shards(topology).items()}
+        found: Shards = defaultdict(dict)
+        for (module, name), shard in held.items():
+            if shard is not None:
+                found[module][name] = shard
+        local_experts = {part for module in experts for part in module.modules()}
+        by_parameter: dict[int, Shard] = {}
+        for module in self._model.modules():
+            ranks = topology.stage_ranks // (topology.expert.size if module in local_experts else 1)
+            for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
+                if (module, name) not in held:
+                    if id(parameter) not in by_parameter:
+                        cut = _first(adapter.shard_of(parameter, topology, ranks) for adapter in self._adapters)
+                        by_parameter[id(parameter)] = cut or whole_shard(parameter, ranks)
+                    found[module][name] = by_parameter[id(parameter)]
+        return found
+
+    def master_of(self, shard: Shard) -> Shard:
+        """What the optimizer updates: an engine's float32 copy of a parameter, or else the parameter itself."""
+        return _first(adapter.master_of(shard) for adapter in self._adapters) or shard
+
+    def begin_step(self) -> None:
+        """Begin to note `replayed_graph` and `optimizer_stepped`, which hold until `release()`."""
+        self._steps = self._steps or StepWatch(
+            self._model, self.optimizers, self._before_optimizer, self._after_optimizer, self._fail
+        )
+        self._steps.begin_step()
+        self._in_step, self.stepped_optimizers, self._rates = True, set(), {}
+        self.learning_rate, self._rate_is_final = _first_rate(self.optimizers), False
+        self._enter(adapter.watch_replays(self._guarded(self._on_replay)) for adapter in self._adapters)
+
+    @property
+    def optimizer_stepped(self) -> bool:
+        """Whether an optimizer has updated the model in this step, with some gradient."""
+        return self._in_step and self.has_updated
+
+    @property
+    def has_updated(self) -> bool:
+        """The same, since the step began or since `forget_update()`, whether or not it is still open."""
+        return self._steps is not None and self._steps.stepped
+
+    def forget_update(self) -> None:
+        """From here on, `has_updated` tells of the time between two steps."""
+        if self._steps is not None:
+            self._steps.stepped = False
+
+    def idle_optimizers(self) -> list[Any]:
+        """Those that have stepped before, and not in this step although another has."""
+        stepped = self.stepped_optimizers
+        return [item for item in self._has_stepped_before if id(item) not in stepped] if stepped else []
+
+    def follow_optimizers(self) -> None:
+        """As a step ends: an optimizer that has updated an idle one's parameters takes its place."""
+        for new in [item for item in self._rates if item not in self.optimizers]:
+            held = _parameter_ids(new)
+            for old in (item for item in self.idle_optimizers() if not held.isdisjoint(_parameter_ids(item))):
+                for known in (self.optimizers, self._given):
+                    known[:] = dict.fromkeys(new if item is old else item for item in known)
+        first = next((item for item in self.optimizers if id(item) in self.stepped_optimizers), None)
+        self.learning_rate, self._rates = self._rates.get(first, self.learning_rate), {}
+
+    def watch_gradients(self, listener: GradientListener) -> None:
+        """Until `release()`, tell a listener whenever the gradients may be final.
+
+        No trainer has an event between the end of backward and clipping, so the call comes from a callback that
+        autograd runs as a backward pass ends. If none is seen, it comes just before clipping or the optimizer's step.
+        """
+        self._listener = listener
+        self._enter(adapter.watch_gradients(self._guarded(self._gradients_final)) for adapter in self._adapters)
+        self._expect_gradients()
+
+    def model_returned(self, outputs: list[Tensor], parameters: Iterable[Tensor]) -> None:
+        """Learn of the backward pass through the model's outputs, or failing those, through its parameters."""
+        if self.engine_finishes or self._listener is None:
+            return
+        watched, hook = [tensor for tensor in outputs if tensor.grad_fn is not None], self._guarded(self._on_backward)
+        for tensor in watched:
+            tensor.register_hook(hook)
+        if not watched and not self._parameters_hooked:
+            self._parameters_hooked = True
+            for parameter in parameters:
+                if parameter.requires_grad:
+                    self._undo.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
+
+    def gradients_were_read(self) -> None:
+        """There is no need to read them again before clipping or the optimizer's step."""
+        self._unread = False
+        if self._before_clipping is not None:
+            forget_clipping_callback(self._before_clipping)
+            self._before_clipping = None
+
+    def release(self) -> None:
+        """The step is over or abandoned."""
+        self._listener = self._further = None
+        self._queued = self._parameters_hooked = self._in_step = self.replayed_graph = False
+        self._undo.close()
+        self.gradients_were_read()
+
+    def close(self) -> None:
+        """Leave nothing on the optimizers."""
+        self.release()
+        if self._steps is not None:
+            self._steps.close()
+            self._steps = None
+
+    def gradient_reader(self) -> GradientReader:
+        """A function from a trainable shard to its gradient, which is left where it lies."""
+        return _first(adapter.gradient_reader() for adapter in self._adapters) or own_gradient
+
+    def loss_scales(self) -> LossScales:
+        """A function from a parameter to the factor that is on its gradient now."""
+        return _first(adapter.loss_scales() for adapter in self._adapters) or no_loss_scale
+
+    @property
+    def scales_loss(self) -> bool:
+        """Whether overflowing gradients are expected, and their steps skipped."""
+        return any(adapter.scales_loss for adapter in self._adapters)
+
+    @property
+    def adam_eps(self) -> float | None:
+        """The largest ε of the optimizers' groups."""
+        groups = (group for item in self.optimizers for group in getattr(item, "param_groups", ()))
+        return max((group["eps"] for group in groups if isinstance(group.get("eps"), float)), default=None)
+
+    def _enter(self, contexts: Iterable[contextlib.AbstractContextManager[Any] | None]) -> None:
+        for context in filter(None, contexts):
+            self._undo.enter_context(context)
+
+    def _guarded(self, method: Callable[..., None]) -> Callable[..., None]:
+        """A method as we hand it to autograd, torch or an engine: nothing that it raises reaches them."""
+
+        @never_compiled_alone
+        def call(*args: Any) -> None:
+            try:
+                method(*args)
+            except Exception as error:
+                self._fail(error)
+
+        return call
+
+    def _fail(self, error: Exception) -> None:
+        reraise_if_users(error)
+        if self._listener is not None:
+            self._listener.lose_gradients(error)
+
+    def _expect_gradients(self) -> None:
+        """The clipping functions are wrapped only until the gradients are read, so most runs never call the wrapper."""
+        if self._listener is not None and not self._unread and not self.engine_finishes:
+            self.gradients_were_read()
+            self._unread, self._before_clipping = True, self._guarded(self._last_chance)
+            call_before_clipping(self._before_clipping)
+
+    def _on_replay(self) -> None:
+        self.replayed_graph = True
+        if not self.optimizer_stepped:
+            self._expect_gradients()
+
+    def _on_backward(self, _: Tensor) -> None:
+        # Compiled autograd cannot trace the callback, so there the gradients are read at the last chance.
+        if torch.compiler.is_compiling() or self._listener is None or self._queued or is_capturing():
+            return
+        if (self._is_last_backward is None or self._is_last_backward()) and accumulates_into(self._model.parameters()):
+            self._queued = True
+            after_backward(self._guarded(self._backward_ended))
+
+    def _backward_ended(self) -> None:
+        self._queued = False
+        if self._listener is not None and self._is_last_backward is None and self._listener.put_off_gradients():
+            self._expect_gradients()
+        else:
+            self._gradients_final()
+
+    def _before_optimizer(self, optimizer: Any) -> None:
+        is_eager = not torch.compiler.is_compiling() and not is_capturing()
+        # A loop may set the rate inside the step. Traced code must not read it, or each value would get a graph.
+        if is_eager and self._in_step and not self._rate_is_final:
+            self.learning_rate, self._rate_is_final = _first_rate(self.optimizers), True
+        if not (is_eager and in_backward()):
+            self._last_chance()
+        elif self._listener is not None:
+            self._listener.optimizer_steps_in_backward(optimizer)
+
+    def _after_optimizer(self, optimizer: Any) -> None:
+        if self._in_step and id(optimizer) not in self.stepped_optimizers:
+            self.stepped_optimizers.add(id(optimizer))
+            self._has_stepped_before.add(optimizer)
+            if self.optimizers and optimizer is not self.optimizers[0]:
+                self._rates[optimizer] = _first_rate([optimizer])
+        if self._listener is not None:
+            self._listener.optimizer_has_stepped(optimizer)
+        elif not self._in_step and self.on_update_outside is not None:
+            self.on_update_outside()
+
+    def _last_chance(self) -> None:
+        if torch.compiler.is_compiling():  # reading them would break the user's graph, and later they are clipped
+            self._unread = False
+        elif self._unread and not in_backward():
+            self._gradients_final()
+
+    def _gradients_final(self) -> None:
+        self._queued = False
+        if self._listener is not None and not is_capturing():
+            self.gradients_were_read()
+            if self._further is None and not self.engine_finishes:
+                self._further = FurtherBackward(self._listener.parameters, self._gradients_final, self._fail)
+                self._undo.enter_context(self._further.watching())
+            if self._further is not None:
+                self._further.was_seen = True
+            self._listener.gradients_final()
+
+
+def own_gradient(shard: Shard) -> Gradient | None:
+    """The `gradient_reader` where no engine keeps gradients apart."""
+    return shard.gradient()
+
+
+def no_loss_scale(_: Any) -> float:
+    """The `loss_scales` where nothing scales the loss."""
+    return 1.0
+
+
+def _first_rate(optimizers: list[Any]) -> Tensor | float | None:
+    groups = (group for item in optimizers for group in getattr(item, "param_groups", ()))
+    rate = next(groups, {}).get("lr")  # type: ignore[call-overload,unused-ignore]
+    return rate.detach().clone() if isinstance(rate, Tensor) else None if rate is None else float(rate)
+
+
+def _parameter_ids(optimizer: Any) -> set[int]:
+    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+
+
+def _first(answers: Iterable[Answer | None]) -> Answer | None:
+    return next((answer for answer in answers if answer is not None), None)

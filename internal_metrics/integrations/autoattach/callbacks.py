@@ -1,0 +1,55 @@
+"""What sets a callback that we add apart from one that the script has."""
+
+import weakref
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from ...monitor import Monitor
+from ..base import CallbackBase
+from .process import PROCESS
+
+
+class Ours(CallbackBase):
+    """Writes to --out, and marks its monitor as ours. It comes first among the bases of a trainer's adapter."""
+
+    def _start(self, model: Any, folder: str | Path, *args: Any, **kwargs: Any) -> Monitor:
+        with PROCESS.building():
+            return super()._start(model, PROCESS.settings.out or folder, *args, **kwargs)
+
+
+class Added(Ours):
+    """A callback with the settings of --config."""
+
+    def __init__(self) -> None:
+        super().__init__(PROCESS.settings.config)
+
+    def _start_among(self, owner: Any, start: Callable[[], None]) -> None:
+        """Call `start`, or leave `owner.callbacks` if the script monitors itself. Also leave if `start` fails."""
+
+        reference = weakref.ref(owner)  # a finished trainer and its model must be free to go
+
+        def leave() -> None:
+            if (alive := reference()) is not None:  # it gets a new list, since it may be going through the old one
+                ours = [callback for callback in alive.callbacks if isinstance(callback, Added)]
+                alive.callbacks = without_added(alive.callbacks)
+                for callback in ours:
+                    callback._stop()
+
+        PROCESS.trainer_begins()
+        if script_monitors(owner.callbacks):
+            leave()
+            return
+        PROCESS.on_displaced = leave
+        with PROCESS.contained("attaching to the trainer", then=leave):
+            start()
+
+
+def without_added(callbacks: Iterable[Any]) -> list[Any]:
+    """The script's own callbacks."""
+    return [callback for callback in callbacks if not isinstance(callback, Added)]
+
+
+def script_monitors(callbacks: Iterable[Any]) -> bool:
+    """Whether the script has built a monitor, or has a callback that will."""
+    return PROCESS.script_has_monitor or any(isinstance(item, CallbackBase) for item in without_added(callbacks))

@@ -1,0 +1,1 @@
+"""The run file, without torch: its lines, their reader, and the verdict on a run."""

@@ -1,1 +1,0 @@
-"""What happens in a step: running the metrics, and making the record."""

@@ -1,0 +1,1 @@
+"""Signals, the table of steps, and their exchange between ranks."""
