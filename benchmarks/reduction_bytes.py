@@ -8,19 +8,21 @@ from internal_metrics.core.collector import Collector
 from internal_metrics.engines.topology import Topology
 from internal_metrics.engines.training import Training
 from internal_metrics.hooks.discovery.layers import find_layers
-from internal_metrics.signals.exchange import Exchange
+from internal_metrics.notices import Notices
 from internal_metrics.signals.reduction import Layout
+from internal_metrics.state import StepState
 
 if __name__ == "__main__":
     with torch.device("meta"):
         model = DeepseekV3ForCausalLM(DeepseekV3Config(first_k_dense_replace=0))
     for preset in ("light", "standard", "full"):
-        config, training = MetricsConfig(preset=preset), Training(model, None, None)
-        collector = Collector(find_layers(model), config, Topology(), training, Exchange(), print)
-        layout, window = (
+        config, state, say = MetricsConfig(preset=preset), StepState(), Notices()
+        training = Training(model, None, None, None, state, say)
+        collector = Collector(find_layers(model), config, Topology(), training, state, say)
+        layout, table = (
             Layout(collector.metrics.sizes),
-            sum(column.size for column in collector.context.window.columns),
+            sum(signal.size for signal in collector.context.table.signals),
         )
-        sums, maxima, window = layout.sums_end, layout.maxima_end - layout.sums_end, config.interval * window
-        size = 8 * (sums + maxima + window)
-        print(f"{preset:9} {sums:,} sums + {maxima:,} maxima + {window:,} of the window = {size:,} bytes")
+        sums, maxima, table = layout.sums_end, layout.maxima_end - layout.sums_end, config.interval * table
+        size = 8 * (sums + maxima + table)
+        print(f"{preset:9} {sums:,} sums + {maxima:,} maxima + {table:,} of the table of steps = {size:,} bytes")

@@ -10,13 +10,11 @@ from . import events
 from .batch import Batch
 from .channel import Channel, local
 from .gradient_probes import probe_gradients
-from .operator import message
 from .probes import token_norms
 from .site import Site
 from .types import Unreadable
 
 
-@message
 class BlockOutput(NamedTuple):
     """On sampled steps."""
 
@@ -25,7 +23,6 @@ class BlockOutput(NamedTuple):
     """Its further streams."""
 
 
-@message
 class BlockProbe(NamedTuple):
     """On every step. In eager mode it also stands for the `BlockOutput` of a sampled step, except at the head."""
 
@@ -52,7 +49,7 @@ class BlockSite(Site):
         """Whether its output is [length, rows, features]; None if it may be. Shapes tell, unless the two are equal."""
 
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if not (self.probes or self.channel.sampled) or self.is_idle(module):
+        if not (self.probes or self.channel.state.sampled) or self.is_idle(module):
             return
         outputs = output.values() if isinstance(output, dict) else output
         hidden = first_float(outputs)
@@ -61,7 +58,7 @@ class BlockSite(Site):
         others = _further_streams(hidden, outputs, args, kwargs) if self.kind == "layer" else []
         tracing = torch.compiler.is_dynamo_compiling()
         shares_norms = self.probes and not tracing and self.kind != "head" and hidden.ndim > 0 and hidden.numel() > 0
-        if self.channel.sampled and not shares_norms:
+        if self.channel.state.sampled and not shares_norms:
             self.emit(BlockOutput(hidden, others))
         if self.probes and hidden.ndim:
             # A NaN in the head's input or weights shows in each token's logits, so one token of each row is enough.
@@ -96,7 +93,7 @@ class BlockSite(Site):
                     self.channel.probes.add(self.name, kind, own, found, features)
             if not (square and self.time_first is None):
                 probe_gradients(self.channel, self.name, batch, sent.inputs, transposed)
-            if sent.from_graph or self.kind == "head" or not self.channel.sampled:
+            if sent.from_graph or self.kind == "head" or not self.channel.state.sampled:
                 return
         if square and self.time_first is None and batch.real is not None:
             raise Unreadable("the model has time-first layers, and a square batch does not show which axis is time")

@@ -11,23 +11,21 @@ import torch
 from torch import Tensor, nn
 
 from ..compat.autograd import in_backward, in_functorch
+from ..compat.dispatch import without_function_modes
 from ..compat.modules import add_hooks, remove_hooks
-from ..compat.tensors import producer, without_function_modes
+from ..compat.tensors import producer
 from .attention.site import AttentionCall, AttentionSite, NothingSeen
 from .batch import Batch, BatchInputs, open_batch
 from .channel import Channel, localized
 from .cuda_graphs import is_capturing
 from .events import CallsEvent, FrozenAttentionEvent, RouterEvent
-from .faults import reraise_if_users
 from .module_call import ModuleCall
-from .operator import message
 from .site import Hook, Site
 from .types import Unreadable, Wanted
 
 CALLS_ROLE = "calls"
 
 
-@message
 class CompiledCall(NamedTuple):
     """A call inside a graph, whose backward pass is a single node."""
 
@@ -60,6 +58,10 @@ class CallRecorder:
             remove_hooks(module, self._key)
         self._hooked, self.channel.overhear = (), None
         self._clear()
+
+    def let_go(self) -> None:
+        """Drop the modules."""
+        self._sites = {}
 
     def set_hooks(self, present: bool) -> None:
         """Put on or take off the hooks of the latest sampled step."""
@@ -120,8 +122,7 @@ class CallRecorder:
             elif not (training if batch is None else batch.is_training):
                 self._without_events(site, sent, batch)
         except Exception as error:
-            reraise_if_users(error)
-            self.channel.observer.fail((CallsEvent,), "", error)
+            self.channel.contain((CallsEvent,), "", error)
 
     def _enter(self, site: Any, inputs: BatchInputs, outer: Batch | None) -> None:
         """Without gradients the channel's batch is empty, so follow the padding here."""
@@ -166,7 +167,7 @@ class _CallSite(Site):
             self.emit(CompiledCall(*shapes, _requires_grad(source), _requires_grad(result), torch.is_grad_enabled()))
             return
         channel = self.channel
-        if not channel.in_step or in_functorch() or is_capturing():
+        if not channel.state.measuring or in_functorch() or is_capturing():
             return
         with without_function_modes():
             source, result = _first_float((args, kwargs)), _first_float(output)

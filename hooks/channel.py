@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from ..compat.autograd import in_backward, in_functorch
 from ..compat.dispatch import run_unobserved
 from ..compat.modules import is_replica
+from ..guard import contain
+from ..state import StepState
 from .batch import Batch, BatchInputs
 from .cuda_graphs import is_capturing
 from .events import Observer
-from .faults import reraise_if_users
 from .probes import ProbeBuffer
 from .types import Unreadable
 
@@ -58,14 +59,13 @@ class _Thread(threading.local):
 class Channel:
     """Passes on the messages that belong to a step's training, and drops all others."""
 
-    def __init__(self, root: nn.Module, observer: Observer, advise: Callable[..., None], time_first: bool) -> None:
-        self.root, self.observer = root, observer
+    def __init__(
+        self, root: nn.Module, state: StepState, observer: Observer, advise: Callable[..., None], time_first: bool
+    ) -> None:
+        self.root, self.state, self.observer = root, state, observer
         self.advise = advise
         """`advise(text, topic=text)` warns the user, once for each topic."""
-        self.in_step = self.sampled = False
         self.thread = _Thread()
-        self.owner = threading.get_ident()
-        """The thread that takes the steps."""
         self.saw_other_thread = False
         """Whether another has run the model with gradients in this step."""
         self.trains_elsewhere = False
@@ -89,21 +89,15 @@ class Channel:
 
     def admits(self, module: nn.Module | None = None) -> bool:
         """Whether this thread works for the step. One that runs the model for its own ends, an actor's say, doesn't."""
-        if self.owner == threading.get_ident() or in_backward():  # a GPU's backward pass has threads of its own
+        if self.state.thread == threading.get_ident() or in_backward():  # a GPU's backward pass has threads of its own
             return True
         self.thread.is_worker |= is_replica(module) or (self.trains_elsewhere and torch.is_grad_enabled())
         self.saw_other_thread |= not self.thread.is_worker and torch.is_grad_enabled()
         return self.thread.is_worker
 
     def contain(self, lost: tuple[type, ...], layer: str, error: Exception) -> None:
-        """The outermost guard. It raises only a signal handler's exception, or `error` if the observer is strict."""
-        try:
-            reraise_if_users(error)
-            self.observer.fail(lost, layer, error)
-        except Exception as second:
-            if second is error:
-                raise
-            reraise_if_users(second)
+        """The guard of the hooks. Its scope is the events of these types, for one layer."""
+        contain(error, lambda error: self.observer.fail(lost, layer, error))
 
     def handle_for(self, batch: Batch) -> Tensor:
         """A tensor that stands for a batch, since only tensors can pass through a compiled graph."""
@@ -122,7 +116,7 @@ class Channel:
 
     def reset(self) -> None:
         """The step is over."""
-        self.in_step = self.sampled = self.saw_forward = self.saw_other_thread = False
+        self.saw_forward = self.saw_other_thread = False
         self.batches.clear()
         self.probes.clear()
         self.later_parts.clear()
@@ -132,7 +126,7 @@ class Channel:
 
     def deliver(self, site: Receiver, message: Any, handle: Tensor, *, compiled: bool = False) -> Tensor | None:
         """Give a site its message with the batch that it is about. A forward inside backward is a recomputation."""
-        if not self.in_step or (in_backward() and self.overhear is None) or in_functorch() or is_capturing():
+        if not self.state.measuring or (in_backward() and self.overhear is None) or in_functorch() or is_capturing():
             return None
         if not self.admits():
             return None
@@ -158,7 +152,6 @@ class Channel:
         try:
             return site.receive(localized(message), batch)
         except Exception as error:
-            reraise_if_users(error)
             site.fail(error)
             return None
 

@@ -12,14 +12,10 @@ from .blocks import first_float
 from .channel import Channel
 from .cuda_graphs import is_capturing
 from .gradient_probes import probe_gradients, probe_slopes
-from .operator import message
 from .site import Site
 from .stated_batch import batch_reader
 
-message(BatchInputs)
 
-
-@message
 class ModelOutput(NamedTuple):
     """What the outermost module returned."""
 

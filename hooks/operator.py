@@ -1,32 +1,27 @@
 """The one opaque operator through which a hook's message leaves a compiled graph.
 
-An operator takes only tensors, numbers and strings. So traced code flattens the message, and the operator puts it
-together again when the graph runs. The layout has a line for each value, with containers before their contents.
+A message is a named tuple of tensors, numbers, strings, None, lists and dicts. An operator takes only
+tensors, numbers and strings. So traced code flattens the message, and the operator puts it together again when the
+graph runs. The layout has a line for each value, with containers before their contents.
 """
 
 import itertools
+import sys
 import weakref
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..compat.dynamo import keep_in_graphs
+from ..compat.frames import keep_in_graphs
 from .channel import cpu_number, local
 
-Message = TypeVar("Message", bound=type)
-_MESSAGES: dict[str, type] = {}
+_PACKAGE = __name__.rpartition(".")[0]
 # Not a WeakValueDictionary, whose callbacks would swallow the exception of a signal handler that interrupts them.
 _SITES: "dict[int, weakref.ref[Any]]" = {}
 _SERIALS = itertools.count(1)
 _CONSTANTS = {"None": None, "True": True, "False": False}
-
-
-def message(cls: Message) -> Message:
-    """Let a named tuple pass through the operator. It may hold tensors, numbers, strings, None, lists and dicts."""
-    _MESSAGES[cls.__name__] = cls
-    return cls
 
 
 def register_site(site: Any) -> Tensor:
@@ -57,7 +52,7 @@ def _flatten(value: Any, layout: list[str], tensors: list[Tensor], numbers: list
     elif value is None or isinstance(value, bool):
         layout.append(f"{value}")
     elif isinstance(value, (list, tuple, dict)):
-        layout.append(f"{type(value).__name__} {len(value)}")
+        layout.append(f"{type(value).__module__}:{type(value).__name__} {len(value)}")
         for item in value.items() if isinstance(value, dict) else value:
             _flatten(item, layout, tensors, numbers)
     else:
@@ -72,7 +67,10 @@ def _unflatten(layout: Iterator[str], tensors: Iterator[Tensor], numbers: Iterat
     if kind in ("text", "tensor", "number"):
         return detail if kind == "text" else next(tensors) if kind == "tensor" else next(numbers)
     items = [_unflatten(layout, tensors, numbers) for _ in range(int(detail))]
-    return _MESSAGES[kind](*items) if kind in _MESSAGES else dict(items) if kind.endswith("dict") else items
+    if kind.startswith(_PACKAGE):
+        module, _, name = kind.partition(":")
+        return getattr(sys.modules[module], name)(*items)
+    return dict(items) if kind.endswith("dict") else items
 
 
 def _emit(key: Tensor, handle: Tensor, layout: str, tensors: list[Tensor], numbers: list[float]) -> Tensor:

@@ -15,16 +15,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..compat.dispatch import remove_dispatch_mode, remove_mode
+from ..compat.dispatch import call_under, is_recording_a_graph, remove_mode
 from ..compat.dynamo import with_side_effects
-from ..compat.frames import abandon_trace, may_trace
+from ..compat.frames import abandon_trace, constant_in_graphs, hooks_belong_in_graph, may_trace
 from ..compat.patching import never_compiled_alone
 from .channel import Channel
 from .operator import emit_from_graph, register_site
 
 
 class Detached:
-    """What a hook becomes in a copy or a pickle of the model. Saved models name this class: it must stay here."""
+    """A hook that does nothing. Models that 0.1 and 0.2 saved name this class, so it must stay here."""
 
     @never_compiled_alone
     def __call__(self, *_: Any) -> None:
@@ -44,8 +44,10 @@ class Hook:
         site, channel = self.site, self.site.channel
         if torch.compiler.is_dynamo_compiling():
             try:
+                if not (site.on_all_threads or hooks_belong_in_graph(site.role)):
+                    return
                 # `sampled` is read first, so that a graph without the hook serves only one kind of step.
-                if may_trace(site.role, site.opens_watch, bool(channel.sampled)):
+                if may_trace(site.role, site.opens_watch, bool(channel.state.sampled)):
                     with_side_effects(self.method, *args)
             except Exception:
                 abandon_trace()
@@ -53,16 +55,14 @@ class Hook:
         watch = channel.thread.watch
         try:
             try:
-                if channel.owner == threading.get_ident() or site.on_all_threads or channel.admits(args[0]):
+                is_admitted = channel.state.thread == threading.get_ident() or channel.admits(args[0])
+                if site.on_all_threads or (is_admitted and not is_recording_a_graph()):
                     self.method(*args)
             finally:
                 if self.closes_watch and watch is not None and watch.site is site and channel.thread.watch is watch:
                     watch.close()
         except Exception as error:
             channel.contain(site.events, site.name, error)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Detached, ()
 
 
 class Site:
@@ -86,11 +86,17 @@ class Site:
         """The forward hook."""
         raise NotImplementedError
 
+    def let_go(self) -> None:
+        """Its hooks are off. Drop all but what a hook that is still running needs to do nothing."""
+        kept = {name: getattr(self, name) for name in ("channel", "name", "role")}
+        vars(self).clear()
+        vars(self).update(kept)
+
     def is_idle(self, module: nn.Module) -> bool:
-        """Whether there is nothing to send. Traced code must not read `in_step`, or each value would get a graph."""
+        """Whether there is nothing to send. Traced code must not read the phase, or each value would get a graph."""
         if torch.compiler.is_dynamo_compiling():
-            return not (self.channel.sampled or module.training or torch.is_grad_enabled())
-        return not self.channel.in_step
+            return not (self.channel.state.sampled or module.training or torch.is_grad_enabled())
+        return not self.channel.state.measuring
 
     def emit(self, sent: tuple[Any, ...]) -> Any:
         """Send a message to `receive`, if this forward pass is part of a step's training."""
@@ -106,7 +112,7 @@ class Site:
         """Report that this layer could not be read."""
         if torch.compiler.is_dynamo_compiling():
             abandon_trace()
-        self.channel.observer.fail(self.events, self.name, error)
+        self.channel.contain(self.events, self.name, error)
 
 
 class Watch(TorchFunctionMode):
@@ -145,7 +151,7 @@ class Watch(TorchFunctionMode):
         looks = site.channel.thread.watch is self and not self.has_failed
         try:
             if torch.compiler.is_dynamo_compiling():
-                looks = looks and may_trace(site.role, True, True)
+                looks = looks and hooks_belong_in_graph(site.role) and may_trace(site.role, True, True)
                 if _is_python_method(func):  # Dynamo knows these methods, but cannot trace their bodies
                     name = _name_of(func)
                     func = functools.partial(_call_method, name)
@@ -156,15 +162,7 @@ class Watch(TorchFunctionMode):
         except Exception as error:
             looks = False
             self.stop(error)
-        if spy is None:
-            result = func(*args, **kwargs)
-        else:
-            try:
-                with spy:
-                    result = func(*args, **kwargs)
-            except BaseException:
-                remove_dispatch_mode(spy)
-                raise
+        result = func(*args, **kwargs) if spy is None else call_under(spy, func, args, kwargs)
         if looks:
             try:
                 with_side_effects(self.after_call, func, name, args, kwargs, result, spy)
@@ -180,12 +178,12 @@ class Watch(TorchFunctionMode):
         self.site.channel.contain(self.site.events, self.site.name, error)
 
 
-@torch.compiler.assume_constant_result
+@constant_in_graphs
 def _name_of(func: Any) -> str:
     return getattr(func, "__name__", "")
 
 
-@torch.compiler.assume_constant_result
+@constant_in_graphs
 def _is_python_method(func: Any) -> bool:
     return inspect.isfunction(func) and not func.__name__.startswith("__") and vars(Tensor).get(func.__name__) is func
 

@@ -1,22 +1,27 @@
 """Attach hooks to a model's layers, and tell an observer what each training forward did."""
 
 import contextlib
+import functools
 import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor, nn
+import torch
+from torch import nn
 
+from ..compat import frames
 from ..compat.dispatch import remove_modes, return_lifted_modes, run_unobserved
-from ..compat.dynamo import compile_settings, operator_kept
-from ..compat.frames import frames_guarded
-from ..compat.modules import add_hooks, functions_that_copy_hooks, hooks_hidden, remove_hooks, run_hook_last
-from ..compat.patching import intercept
+from ..compat.modules import KEYS, add_hooks, keep_hooks_from_scripts, remove_hooks, run_hook_last
+from ..compat.patches import Patch
+from ..compat.patching import Patches
 from ..compat.pipelining import pipeline_dry_run
-from .attention.backends.functions import python_kernels_visible
+from ..compat.private import Needs, why_off
+from ..guard import Guard
+from ..state import Phase, StepState
+from .attention.backends.functions import make_python_kernels_visible
 from .attention.site import AttentionSite
 from .batch import UNKNOWN_MASK
 from .blocks import BlockSite
@@ -30,7 +35,6 @@ from .moe.site import OwnerSite, RouterSite
 from .site import Hook, Site, Watch
 from .types import Unreadable, Wanted
 
-_KEYS = itertools.count(-1, -1)
 _OTHER_THREAD = (
     "the model ran only on another thread than the step's, so this step was not measured. From now on, any thread that "
     "runs it with gradients is"
@@ -54,20 +58,29 @@ class Interests:
 
 
 class Tracer:
-    """The hooks on one model. They do nothing outside `begin_step()` and `end_step()`."""
+    """The hooks on one model, from `attach()` to `close()`. They do nothing unless the state is `measuring`."""
 
     def __init__(
-        self, layers: Layers, interests: Interests, observer: Observer, advise: Callable[..., None], adjust_dynamo: bool
+        self, layers: Layers, state: StepState, observer: Observer, say: Callable[..., None], adjust_dynamo: bool
     ) -> None:
-        any_time_first = any(map(is_time_first, layers.repeated.values()))
-        self.channel = channel = Channel(layers.root, observer, advise, any_time_first)
-        self._step_patches = contextlib.ExitStack()
+        self._any_time_first = any(map(is_time_first, layers.repeated.values()))
+        self.channel = Channel(layers.root, state, observer, say, self._any_time_first)
+        self.say, self.adjusts_settings = say, adjust_dynamo
+        self._patches, self._step_patches = Patches(say), Patches(say)
         self._hooked: list[tuple[nn.Module, int]] = []
         self._sites: list[Site] = []
+        self._shields: list[FastPathSite] = []
+        self._calls: CallRecorder | None = None
         self._untraced: dict[str, str] = {}  # roles that some graph lacks, with the error that was in the way
-        self._patches = contextlib.ExitStack()
+
+    def attach(self, layers: Layers, interests: Interests) -> None:
+        """Put the hooks on. If this fails, `close()` takes off those that there are."""
+        channel, any_time_first = self.channel, self._any_time_first
+        if unwatched := why_off(Needs.WATCHES):
+            self.say(unwatched)
+            interests = replace(interests, attention=lambda _: None, routers=False, calls=False)
         # Hooks of one role share a key, so that separately compiled blocks share a graph.
-        entry, attention, owner, router, block, calls, fast_path = itertools.islice(_KEYS, 7)
+        entry, attention, owner, router, block, calls, fast_path = itertools.islice(KEYS, 7)
         self._calls = CallRecorder(channel, calls) if interests.calls else None
         self._logged = (CallsEvent,) if interests.calls else ()  # missing, too, if any hook is
         for name, module in layers.attentions.items():
@@ -94,46 +107,32 @@ class Tracer:
         self._shields = [FastPathSite(channel, module) for module in layers_to_shield(layers.root, watched)]
         for shield in self._shields:
             self._hook(shield.module, fast_path, shield)
-        self._patches.enter_context(frames_guarded(self))
-        self._patches.enter_context(operator_kept())
-        for function in functions_that_copy_hooks():
-            self._patches.enter_context(intercept(function, self._without_hooks))
-        if adjust_dynamo:
-            self._patches.enter_context(compile_settings())
+        keep_hooks_from_scripts(self._patches)
+        frames.attach(self)
 
-    def begin_step(self, sampled: bool) -> None:
+    def begin_step(self) -> None:
         """Before the step's first forward pass."""
-        self.channel.owner = threading.get_ident()
-        try:
-            self._prepare_step(sampled)
-        except Exception as error:
-            self.channel.contain((*FORWARD_EVENTS, *self._logged), "", error)
-        self.channel.in_step, self.channel.sampled = True, sampled
+        with self._guard(*FORWARD_EVENTS, *self._logged):
+            self._prepare_step(self.channel.state.sampled)
 
     def flush_probes(self) -> None:
         """Send the probes that are still held."""
-        try:
+        with self._guard(ProbesEvent):
             run_unobserved(self.channel.probes.flush)
-        except Exception as error:
-            self.channel.contain((ProbesEvent,), "", error)
 
     def count_batches(self) -> None:
         """Send the step's `BatchEvent`s. Only now is it known which batches are the innermost."""
-        try:
+        with self._guard(*FORWARD_EVENTS):
             run_unobserved(self._count_batches)
             run_unobserved(self._report_untraced)
-        except Exception as error:
-            self.channel.contain(FORWARD_EVENTS, "", error)
 
     def end_step(self) -> None:
         """The step is over. This also clears up after Ctrl-C, for which torch calls no hook."""
-        self.channel.in_step = self.channel.sampled = False
         self._clear_up(self._close_watches, self._remove_traces, self._step_patches.close, self.channel.reset)
 
     def close(self) -> None:
-        """Remove every hook and restore every setting."""
-        self.channel.in_step = self.channel.sampled = False
-        self._clear_up(self.end_step, self._unhook, self._patches.close)
+        """Remove every hook and patch, and let go of the model."""
+        self._clear_up(self.end_step, self._unhook, self._patches.close, lambda: frames.detach(self))
 
     def is_watching(self) -> bool:
         """Whether this thread is inside a watch."""
@@ -142,7 +141,11 @@ class Tracer:
     @contextlib.contextmanager
     def as_other_kind_of_step(self) -> Iterator[None]:
         """For a while, look to Dynamo's guards like a sampled step if this is none, and the other way round."""
-        sampled = self.channel.sampled
+        state = self.channel.state
+        if state.is_open and state.thread != threading.get_ident():  # its step is running beside this compilation
+            yield
+            return
+        sampled = state.sampled
         try:
             self._look_sampled(not sampled)
             yield
@@ -154,8 +157,11 @@ class Tracer:
         described = f"{type(error).__name__}: {next(iter(str(error).splitlines()), '')}"
         self._untraced |= dict.fromkeys(roles, described)
 
+    def _guard(self, *lost: type) -> Guard:
+        return Guard(functools.partial(self.channel.observer.fail, lost, ""))
+
     def _look_sampled(self, sampled: bool) -> None:
-        self.channel.sampled = sampled
+        self.channel.state.sampled = sampled
         if self._calls is not None:
             self._calls.set_hooks(sampled)
 
@@ -175,14 +181,15 @@ class Tracer:
             raise first
 
     def _prepare_step(self, sampled: bool) -> None:
+        frames.prepare_if_compiling()
         for module, key in self._outputs:
             run_hook_last(module, key)
         if sampled:
-            self._step_patches.enter_context(python_kernels_visible())
+            make_python_kernels_visible(self._step_patches)
         if sampled and self._calls is not None:
             self._calls.begin_step()
         if dry_run := pipeline_dry_run():
-            self._step_patches.enter_context(intercept(dry_run, self._paused))
+            self._step_patches.intercept(Patch.DRY_RUN, self._paused, *dry_run)
 
     def _count_batches(self) -> None:
         channel = self.channel
@@ -205,7 +212,7 @@ class Tracer:
                 self._logged, "", Unreadable(f"torch.compile could not trace its hooks ({error})")
             )
         for site in self._sites if self._untraced else ():
-            if (error := self._untraced.get(site.role)) and (self.channel.sampled or not site.opens_watch):
+            if (error := self._untraced.get(site.role)) and (self.channel.state.sampled or not site.opens_watch):
                 self.channel.advise(_LEFT_OUT.format(error=error), _LEFT_OUT)
                 lost = (*site.events, ProbesEvent) if site.kind else site.events
                 reason = Unreadable(f"torch.compile could not trace its hooks ({error})")
@@ -227,26 +234,28 @@ class Tracer:
     def _unhook(self) -> None:
         for module, key in self._hooked:
             remove_hooks(module, key)
+        # Sites refer to each other, and an autograd graph may yet hold the channel.
+        for site in self._sites:
+            site.let_go()
+        if self._calls is not None:
+            self._calls.let_go()
         self._hooked, self._outputs, self._sites, self._shields = [], [], [], []
-
-    def _without_hooks(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """A forward pass may be running on another thread, or around this call. Then the hooks must stay."""
-        is_idle = self.channel.owner == threading.get_ident() and not self.channel.thread.entered
-        if not is_idle or (args and isinstance(args[0], Tensor)):  # a sharded checkpoint saves each tensor by itself
-            return function(*args, **kwargs)
-        with hooks_hidden({module for module, _ in self._hooked}):
-            return function(*args, **kwargs)
+        self.channel.root = nn.Module()
 
     def _paused(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        state = self.channel.state
+        phase = state.phase
         try:
-            self.channel.in_step = False
+            state.enter(min(phase, Phase.UNMEASURED))
             return function(*args, **kwargs)
         finally:
-            self.channel.in_step = True
+            state.enter(phase)
 
     def _hook(self, module: nn.Module, key: int, site: Site) -> None:
+        if isinstance(module, torch.jit.ScriptModule):  # it takes no hooks
+            return
         site.role = f"{key} {type(module).__name__}"
         site.opens_watch = isinstance(site, AttentionSite | OwnerSite | RouterSite)
-        add_hooks(module, key, Hook(site, site.before) if hasattr(site, "before") else None, Hook(site, site.after))
         self._hooked.append((module, key))
         self._sites.append(site)
+        add_hooks(module, key, Hook(site, site.before) if hasattr(site, "before") else None, Hook(site, site.after))

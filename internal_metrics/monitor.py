@@ -2,37 +2,43 @@
 
 import atexit
 import contextlib
+import functools
 import os
 import re
-import sys
-import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from .alerts import RuleFunction, check_rules
+from .compat.patching import never_compiled
 from .config import MetricsConfig, resolve_config
 from .core.logged import check_name, check_number
 from .core.run import Run
-from .core.startup import check_model, start_line
-from .engines.training import Training
+from .core.startup import check_model
+from .guard import call_user
 from .hooks.cuda_graphs import is_capturing
 from .metrics.custom import Metric, check_metrics
 from .record import Alert, Sink, StepRecord
 from .sinks.group import check_sinks
+from .state import Phase
 
 STATE_FORMAT = 1
 _URL = re.compile(r"[\w+.-]{2,}:[/:]")  # also as `Path` leaves it, with one slash
 ConfigSource = MetricsConfig | str | os.PathLike[str] | Mapping[str, Any] | None
+_OPEN: dict[Run, Callable[[], None]] = {}
+"""The runs that have not been closed, each with its exit handler."""
+_ABANDONED_SECONDS = 5.0
 
 
 class Monitor:
     """Reads a model's own forward and backward passes, and gives a `StepRecord` for each sampled step.
 
-    It attaches when it is built, and detaches on `close()` or at the end of `with`. In a distributed run, build
-    it and take its steps on every rank; only rank 0 writes to the sinks.
+    It attaches when it is built, and detaches on `close()`, at the end of `with`, or when nothing refers to it any
+    more. In a distributed run, build it and take its steps on every rank; only rank 0 writes to the sinks.
 
     Args:
         model: The model, bare or wrapped, or a list of this rank's parts of it, as pipelines hand them over. Build
@@ -85,12 +91,12 @@ class Monitor:
         self.config = config = resolve_config(config, fields)
         self.should_stop = self.should_save = self.stopped_on_nonfinite = False
         sinks, metrics, rules = check_sinks(sinks), check_metrics(metrics), check_rules(rules)
-        training = Training(model, optimizer, scaler, is_last_backward)
-        self._run = run = Run(model, config, training, training.topology(mesh), sinks, metrics, rules)
-        self._closed = self._in_step = self._saw_nonfinite = False
-        atexit.register(self.close)
-        if run.is_main_rank and not run.disabled:
-            print(start_line(run.collector.context.layers, config, run.recorder.sinks), file=sys.stderr)
+        self._saw_nonfinite = False
+        self._run = run = Run(config)
+        run.set_up(model, optimizer, scaler, mesh, is_last_backward, sinks, metrics, rules)
+        self._on_abandon = weakref.finalize(self, _close_abandoned, run)
+        self._on_abandon.atexit = False  # that would come after the trackers' own exit handlers
+        _OPEN[run] = atexit.register(functools.partial(_close, run, error=False))
 
     def __enter__(self) -> "Monitor":
         return self
@@ -98,8 +104,12 @@ class Monitor:
     def __exit__(self, error_type: object, *_: object) -> None:
         self.close(error=error_type is not None)
 
-    @contextlib.contextmanager
-    def step(self, *, last: bool = False) -> Iterator[None]:
+    @property
+    def in_step(self) -> bool:
+        """Whether a step has begun and not ended."""
+        return self._run.state.is_open
+
+    def step(self, *, last: bool = False) -> AbstractContextManager[None]:
         """One optimizer step, with any number of micro-batches.
 
         A step that raises is not counted, unless there are other ranks and this one's optimizer still runs.
@@ -107,13 +117,7 @@ class Monitor:
         Args:
             last: Whether this is the run's last step, which is then sampled whatever the interval.
         """
-        self.begin_step(last=last)
-        try:
-            yield
-        except BaseException:
-            self._abandon_step()
-            raise
-        self.end_step()
+        return _Step(self, last)
 
     def begin_step(self, *, last: bool = False) -> None:
         """The first half of `step()`: call it before the step's first forward pass.
@@ -121,32 +125,28 @@ class Monitor:
         Args:
             last: Whether this is the run's last step, which is then sampled whatever the interval.
         """
-        if self._closed:
+        if self._run.state.phase is Phase.CLOSED:
             raise RuntimeError("This Monitor is closed. Build a new one, or take steps inside its `with` block.")
         if is_capturing():
-            self._run.advise(
-                "a step inside a CUDA graph's capture is ignored. Put monitor.step() around graph.replay()"
-            )
+            self._run.say("a step inside a CUDA graph's capture is ignored. Put monitor.step() around graph.replay()")
             return
-        if self._in_step:
-            warnings.warn("internal-metrics: begin_step() without end_step(); that step is dropped.", stacklevel=2)
-            self._abandon_step()
+        if self.in_step:
+            self._run.say("begin_step() without end_step(); that step is dropped")
+            self._run.abandon_step()
         self.should_save = False
         self._run.begin_step(last)
-        self._in_step = True
 
     def end_step(self) -> None:
         """The second half of `step()`: call it after the optimizer's step."""
         if is_capturing():
             return
-        if not self._in_step:
+        if not self.in_step:
             raise RuntimeError("end_step() needs a begin_step() before it.")
-        self._in_step = False
         self._run.end_step()
-        if self._run.count.sampled and self.config.on_alert != "warn":  # the one case in which training waits
+        if self._run.count.is_due and self.config.on_alert != "warn":  # the one case in which training waits
             self._act(self._run.take_alerts() or [])
 
-    @torch.compiler.disable
+    @never_compiled
     def log(self, name: str, value: Tensor | float) -> None:
         """Add a number to this step's history. It never waits for the device.
 
@@ -164,7 +164,7 @@ class Monitor:
         check_name(name)
         if is_capturing():
             return
-        if not self._in_step:
+        if not self.in_step:
             raise RuntimeError(
                 f"log({name!r}, ...) belongs inside a step. Call it within `with monitor.step():`, or in a trainer's "
                 "code that evaluation runs too, under `if model.training:`."
@@ -202,7 +202,7 @@ class Monitor:
         if step is not None and (not isinstance(step, int) or step < 0):
             raise ValueError(f"step is the number of steps done when the checkpoint was taken, not {step!r}.")
         local = None if path is None or _URL.match(os.fsdecode(path)) else os.path.abspath(os.fsdecode(path))
-        self._run.log_checkpoint(self._run.count.done if step is None else step, local)
+        self._run.log_checkpoint(self._run.state.done if step is None else step, local)
 
     def restart_clock(self) -> None:
         """Leave the time since the last step out of the throughput. Call it after evaluating or saving."""
@@ -215,18 +215,21 @@ class Monitor:
 
     def latest(self) -> StepRecord | None:
         """The last sampled step's record, or None before the first. Waits for pending work."""
-        self._run.finish_pending(flush=not self._closed)
-        return self._run.recorder.latest
+        self._run.finish_pending(flush=True)
+        return self._run.recorder.latest if self._run.recorder else None
 
     def coverage(self) -> dict[str, str | None]:
         """For each tag that the flags ask of this model: None if the last sampled step has it, else the reason."""
-        self._run.finish_pending(flush=False)
-        return self._run.coverage.of(self._run.recorder.latest, self._run.disabled)
+        return self._run.coverage()
 
     def state_dict(self) -> dict[str, Any]:
-        """What a resumed run needs, as plain JSON values. Call it on all ranks: it may make collectives."""
-        state = self._run.state_dict() or {}
-        return {"format": STATE_FORMAT, "step": self._run.count.done, **state}
+        """What a resumed run needs, as plain JSON values.
+
+        Call it on all ranks, so that the steps since the last sample can be reduced. If only some do, they get a state
+        without those steps and without the token total.
+        """
+        state = self._run.state_dict()
+        return {"format": STATE_FORMAT, "step": self._run.state.done, **state}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on after a checkpoint.
@@ -245,23 +248,13 @@ class Monitor:
         self._run.load_state_dict(state)
 
     def close(self, *, error: bool = False) -> None:
-        """Detach from the model, write what is pending, and close the sinks. It makes no collective.
+        """Detach from the model, write what is pending, and close the sinks.
 
         Args:
             error: Whether the run ends with an exception. `with` says so by itself.
         """
-        if self._closed:
-            return
-        self._closed, self._in_step = True, False
-        atexit.unregister(self.close)
-        alerts = self._run.close(error) or []
-        for alert in alerts if callable(self.config.on_alert) else ():
-            self.config.on_alert(alert)  # type: ignore[operator]
-
-    def _abandon_step(self) -> None:
-        if self._in_step:
-            self._in_step = False
-            self._run.abandon_step()
+        self._on_abandon.detach()
+        _close(self._run, error=error)
 
     def _act(self, alerts: list[Alert]) -> None:
         action = self.config.on_alert
@@ -270,4 +263,49 @@ class Monitor:
         self.should_stop |= bool(alerts) and action == "stop"
         self.stopped_on_nonfinite = self.should_stop and self._saw_nonfinite
         for alert in alerts if callable(action) else ():
-            action(alert)  # type: ignore[operator]
+            call_user(action, alert)  # type: ignore[arg-type]
+
+
+class _Step(contextlib.ContextDecorator, AbstractContextManager[None]):
+    """Not a generator, which Ctrl-C can leave suspended, to end some later step when it is collected."""
+
+    def __init__(self, monitor: Monitor, last: bool) -> None:
+        self._monitor, self._last = monitor, last
+
+    def __enter__(self) -> None:
+        self._monitor.begin_step(last=self._last)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        if error_type is None:
+            self._monitor.end_step()
+        elif self._monitor.in_step:
+            self._monitor._run.abandon_step()
+
+
+def _close(run: Run, *, error: bool) -> None:
+    alerts = run.close(error)
+    if handler := _OPEN.pop(run, None):
+        atexit.unregister(handler)
+    for alert in alerts if callable(run.config.on_alert) else ():
+        call_user(run.config.on_alert, alert)  # type: ignore[arg-type]
+
+
+def _close_abandoned(run: Run) -> None:
+    """The garbage collector may call this anywhere, also where a lock is held that closing needs."""
+    if run.is_live:
+        closer = threading.Thread(target=_close, args=(run,), kwargs={"error": False}, name="internal-metrics closing")
+        closer.start()
+        closer.join(_ABANDONED_SECONDS)
+    else:
+        _close(run, error=False)
+
+
+def _leave_all_to_parent() -> None:
+    while _OPEN:
+        run, handler = _OPEN.popitem()
+        atexit.unregister(handler)
+        run.leave_to_parent()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_all_to_parent)

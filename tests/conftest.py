@@ -5,6 +5,8 @@ import tempfile
 import pytest
 import torch
 
+from internal_metrics import notices
+
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -18,6 +20,17 @@ if capability := os.environ.get("ATEN_CPU_CAPABILITY"):  # Inductor's cache woul
 @pytest.fixture(autouse=True)
 def _no_precision_left_over():
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 sets it for good
+
+
+@pytest.fixture(autouse=True)
+def notices_as_errors(monkeypatch):
+    """Our notices never raise. So that `filterwarnings("error")` still fails a test, they are collected here.
+
+    A test that expects some clears the list.
+    """
+    monkeypatch.setattr(notices, "_print_instead", (refused := []).append)
+    yield refused
+    assert not refused
 
 
 def pytest_runtest_teardown(item, nextitem):

@@ -7,6 +7,9 @@ import torch
 from transformers import CONFIG_MAPPING
 
 from internal_metrics import Monitor
+from internal_metrics.engines.training import Training
+from internal_metrics.notices import Notices
+from internal_metrics.state import Phase, StepState
 
 from . import zoo
 
@@ -81,3 +84,10 @@ class ListSink:
 
     def close(self):
         self.closed = True
+
+
+def training_of(model, optimizer=None):
+    """A `Training` by itself, in a step that is open."""
+    state = StepState()
+    state.enter(Phase.PASSES)
+    return Training(model, optimizer, None, None, state, Notices())

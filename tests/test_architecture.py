@@ -24,7 +24,8 @@ FILES |= {path.relative_to(ROOT): path for path in (ROOT / "hooks").rglob("*.py"
 FILES = {".".join(name.with_suffix("").parts): path for name, path in FILES.items()}
 # A part may import only from the rows above its own.
 LAYERS = [
-    {"extras", "files", "catalog", "steps", "notices", "guard", "state"},
+    {"guard"},
+    {"extras", "files", "catalog", "steps", "notices", "state"},
     {"compat", "record"},
     {"hooks", "config", "dashboard"},
     {"engines", "thresholds", "adapters"},
@@ -65,7 +66,7 @@ def test_imports_are_found_at_any_depth():
 def test_layering():
     row = {part: number for number, parts in enumerate(LAYERS) for part in parts}
     edges = {(name.split(".")[0], used.split(".")[0]) for name in GRAPH for used in GRAPH[name]}
-    assert {name.split(".")[0] for name in FILES} <= set(row)
+    assert {name.split(".")[0] for name in FILES} == set(row)
     assert not [(own, used) for own, used in edges if own != used and row[used] >= row[own]]
 
 

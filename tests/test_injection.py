@@ -108,9 +108,9 @@ def test_compiled_training_finishes():
         for place in shuffled(injector.places):
             injector.aim_at(place)
             for _ in range(2):
-                monitor._run.collector.metrics.failures.disabled.clear()  # so that every place is reached again
+                monitor._run.parts.collector.metrics.failures.disabled.clear()  # so that every place is reached again
                 loop.step(monitor)
-            assert (left_behind(), monitor._run.disabled) == ([], None), place
+            assert (left_behind(), monitor._run.exchange.failure) == ([], None), place
             fired += injector.fired
     assert fired > max(60, 0.8 * len(injector.places))
     assert all(parameter.isfinite().all() for parameter in loop.model.parameters())

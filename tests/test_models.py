@@ -1,5 +1,7 @@
 """Every model of the zoo: untouched gradients, and values that are exact or absent."""
 
+import functools
+
 import pytest
 import transformers
 
@@ -7,21 +9,32 @@ from . import sweep, zoo
 
 TABLE = sweep.PAGE.read_text(encoding="utf-8")
 DOCUMENTED_VERSION = f"On transformers {transformers.__version__}:" in TABLE
+ALWAYS = {"llama", "gpt2", "bert", "t5", "gemma2", "mixtral", "qwen3_moe", "deepseek_v3", "gpt_oss"}
 
 
-@pytest.mark.filterwarnings("ignore:internal-metrics. found no attention")  # fnet and rwkv have none
-@pytest.mark.parametrize("name", zoo.MOE + zoo.DENSE)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:internal-metrics. found no attention"),  # fnet and rwkv have none
+    pytest.mark.xdist_group("model types"),
+]
+NAMES = sorted(zoo.MOE + zoo.DENSE)
+checked = functools.cache(sweep.check)
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in ALWAYS else pytest.mark.slow) for n in NAMES])
 def test_model(name):
     if not DOCUMENTED_VERSION:
         try:
             zoo.build(name)(**zoo.batch(name)).loss.backward()
         except Exception as error:
             pytest.skip(f"the bare model does not run on this transformers: {error!r}")
-    result = sweep.check(name)
+    result = checked(name)
     assert not DOCUMENTED_VERSION or result.row() in TABLE
 
 
-def test_the_table_has_every_model_and_most_handwritten_attention():
-    assert all(f"| {name} |" in TABLE for name in zoo.MOE + zoo.DENSE)
-    exact, _, total = TABLE.partition("written by hand: exact in ")[2].split()[:3]
-    assert int(exact) >= 0.8 * int(total)
+@pytest.mark.slow
+@pytest.mark.skipif(not DOCUMENTED_VERSION, reason="the docs are about another transformers")
+def test_the_docs_table_is_what_the_monitor_gives_and_has_most_handwritten_attention():
+    results = list(map(checked, NAMES))
+    assert sweep.table(results) in TABLE
+    by_hand = [result.attention for result in results if result.attention != "–" and not result.through_interface]
+    assert by_hand.count("exact") >= 0.8 * len(by_hand) > 0

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -12,10 +11,12 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ...compat.dispatch import unobserved
+from ...compat.patching import Patches
+from ...notices import Notices
 from ..batch import Batch
 from ..types import AttnOutput, Wanted
 from .backends import Call, backend_for
-from .backends.functions import python_kernels_visible
+from .backends.functions import make_python_kernels_visible
 from .backends.sdpa import SdpaArguments
 from .readings import Readable, as_output
 
@@ -68,7 +69,9 @@ def attention(
     if torch.compiler.is_compiling() or backend in ("eager", "flex"):
         output = run(q, k, v, attn_mask, is_causal, scale, dropout_p)
     else:
-        with contextlib.nullcontext() if run is _sdpa else python_kernels_visible(), _KernelWatch(wanted) as watch:
+        with contextlib.closing(Patches(Notices())) as patches, _KernelWatch(wanted) as watch:
+            if run is not _sdpa:
+                make_python_kernels_visible(patches)
             output = run(q, k, v, attn_mask, is_causal, scale, dropout_p)
         noted = watch.noted
     if noted is None:
@@ -125,7 +128,7 @@ def _read(noted: Readable, wanted: Wanted) -> AttnOutput:
     with unobserved():
         reading = noted.read(wanted, Batch(is_training=True))
         if reading.advice:
-            warnings.warn(f"internal-metrics: {reading.advice}.", stacklevel=3)
+            Notices()(reading.advice)
         return as_output(reading, Batch(is_training=True), wanted)
 
 

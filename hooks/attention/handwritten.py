@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ..batch import Batch
-from ..operator import message
 from ..types import CASTS, Wanted
 from .readings import MaterializedScores, Readable, Reading
 
@@ -14,7 +13,6 @@ _SUBTRACTIONS = ("sub", "__sub__", "subtract", "sub_", "__isub__")
 _SCALINGS = ("mul", "mul_", "__mul__", "__rmul__", "__imul__", "div", "div_", "__truediv__", "__itruediv__")
 
 
-@message
 class BlockedScores(NamedTuple):
     """Scores of local attention over blocks of queries. Heads are dimension 1 or 2, and blocks the other."""
 

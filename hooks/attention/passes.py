@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...compat.dispatch import efficient_attention_lse
-from ..faults import reraise_if_users
+from ...guard import contain
 from ..types import Wanted
 from .kernels import KernelCall
 from .masks import is_like_a_mask, stored
@@ -91,7 +91,7 @@ def _unless_refused(another_pass: Callable[[KernelCall], Tensor], call: KernelCa
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        reraise_if_users(error)
+        contain(error)
         return None
 
 

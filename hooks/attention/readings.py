@@ -7,7 +7,6 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..channel import local
-from ..operator import message
 from ..types import AttnMask, AttnOutput, AttnShape, Unreadable, Wanted
 from .softmax import RowStats, stats_of_scores, with_sinks
 
@@ -52,7 +51,6 @@ def as_output(reading: Reading, batch: Batch, wanted: Wanted) -> AttnOutput:
     return result
 
 
-@message
 class MaterializedScores(NamedTuple):
     """A softmax's input: [rows, heads, queries, keys], or with the first two in one dimension."""
 
@@ -79,7 +77,6 @@ class MaterializedScores(NamedTuple):
         return Reading(self.output, stats, shape, sinks)
 
 
-@message
 class KnownRows(NamedTuple):
     """Per-query statistics that FlexAttention, or the module itself, has already computed."""
 
@@ -116,7 +113,6 @@ class KnownRows(NamedTuple):
         return Reading(output, stats, shape)
 
 
-@message
 class NotReadable(NamedTuple):
     """A call that was recognised, but cannot be measured."""
 

@@ -11,7 +11,6 @@ from ..channel import Channel, localized
 from ..discovery.kinds import declared_heads, sinks_name
 from ..discovery.wrappers import class_names
 from ..events import AttentionEvent
-from ..operator import message
 from ..site import Site, Watch
 from ..types import AttnOutput, AttnShape, NoSoftmax, Unreadable, Wanted
 from .backends import Call, backend_for
@@ -27,7 +26,6 @@ _UNKNOWN_KERNEL = (
 _RECURRENT_CLASS = re.compile(r"Linear|Delta|Mamba|Lightning|Rwkv|Retention|Recurrent|Conv|Identity", re.IGNORECASE)
 
 
-@message
 class AttentionCall(NamedTuple):
     """What a backend noted, and the sinks that the module holds and may apply after its kernel."""
 
@@ -35,7 +33,6 @@ class AttentionCall(NamedTuple):
     module_sinks: Tensor | None
 
 
-@message
 class ReturnedOutput(NamedTuple):
     """The `AttnOutput` that a module returned itself."""
 
@@ -44,7 +41,6 @@ class ReturnedOutput(NamedTuple):
     max_logits: Tensor | None
 
 
-@message
 class NothingSeen(NamedTuple):
     """The module returned without a softmax or a kernel that we know."""
 
@@ -75,11 +71,11 @@ class AttentionSite(Site):
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The forward pre-hook."""
         # In evaluation mode torch's own layer has a fast path, which it would not take under a function mode.
-        if self.channel.sampled and (module.training or not isinstance(module, nn.MultiheadAttention)):
+        if self.channel.state.sampled and (module.training or not isinstance(module, nn.MultiheadAttention)):
             _AttentionWatch(self, module, args, kwargs).open()
 
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if not self.channel.sampled:
+        if not self.channel.state.sampled:
             return
         watch = self.channel.thread.watch
         if not isinstance(watch, _AttentionWatch) or watch.site is not self:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...compat.dispatch import operator_name, tree_leaves
+from ...compat.frames import constant_in_graphs
 
 _ALLOCATIONS = ("empty", "empty_like", "new_empty", "empty_strided")
 _WRITES = ("__setitem__", "copy_", "zero_", "fill_", "normal_", "uniform_", "bernoulli_")
@@ -80,6 +81,6 @@ def _storages(values: Iterable[Any]) -> Iterator[Any]:
                 continue
 
 
-@torch.compiler.assume_constant_result
+@constant_in_graphs
 def _is_foreign_operator(func: Any) -> bool:
     return operator_name(func).partition("::")[0] not in _OWN_NAMESPACES

@@ -10,6 +10,7 @@ from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 
 from ..types import RouterOutput
@@ -155,7 +156,7 @@ def find_layers(model: nn.Module) -> Layers:
     layers.entries += [
         (name, module)
         for name, module in modules.items()
-        if name in above and type(module).forward is not nn.Module.forward and not _only_casts(module)
+        if name in above and _has_python_forward(module) and not _only_casts(module)
     ]
     return layers
 
@@ -174,6 +175,10 @@ def _of_parts(parts: Parts) -> Layers:
             for name, layer in getattr(layers, kind).items():
                 getattr(whole, kind).setdefault(name, layer)
     return whole
+
+
+def _has_python_forward(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule) and type(module).forward is not nn.Module.forward
 
 
 def _only_casts(module: nn.Module) -> bool:

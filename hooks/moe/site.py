@@ -13,7 +13,6 @@ from ..batch import Batch
 from ..channel import Channel
 from ..discovery.layers import router_reader
 from ..events import ExpertsEvent, RouterEvent
-from ..operator import message
 from ..site import Site, Watch
 from ..types import RouterOutput, Unreadable
 from .capacity import beyond_capacity, has_capacity, limiting_experts
@@ -25,7 +24,6 @@ from .load import real_choices, sum_per_expert
 _UNKNOWN = "its choice of experts could not be read; teach it with register_router()"
 
 
-@message
 class Routed(NamedTuple):
     """The fields of a `RouterOutput`."""
 
@@ -39,7 +37,6 @@ class Routed(NamedTuple):
     """bool [tokens, experts], if the router gave its choice as a map. A token may then have any number of experts."""
 
 
-@message
 class ExpertRows(NamedTuple):
     """Some experts' output rows, as their gate weights are about to multiply them."""
 
@@ -53,7 +50,6 @@ class ExpertRows(NamedTuple):
     dropped: Tensor | None
 
 
-@message
 class NotRouted(NamedTuple):
     """The router ran, and no choice was seen."""
 
@@ -67,11 +63,11 @@ class OwnerSite(Site):
 
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The forward pre-hook."""
-        if self.channel.sampled:
+        if self.channel.state.sampled:
             _RoutingWatch(self, args).open()
 
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if self.channel.sampled:
+        if self.channel.state.sampled:
             watch = self.channel.thread.watch
             if isinstance(watch, _RoutingWatch) and watch.site is self:
                 watch.close()
@@ -104,7 +100,7 @@ class RouterSite(Site):
 
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The forward pre-hook."""
-        if not self.channel.sampled:
+        if not self.channel.state.sampled:
             return
         watch = self.channel.thread.watch
         if not isinstance(watch, _RoutingWatch) or watch.site is not self.owner:
@@ -113,7 +109,7 @@ class RouterSite(Site):
         watch.begin(self)
 
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
-        if not self.channel.sampled:
+        if not self.channel.state.sampled:
             return
         watch = self.channel.thread.watch
         if not isinstance(watch, _RoutingWatch) or watch.router is not self:

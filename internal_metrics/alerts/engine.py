@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import dataclasses
-import warnings
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from ..catalog import FLAGS, Catalog
 from ..config import MetricsConfig
 from ..config.settings import nearest
+from ..notices import Notices
 from ..record import Alert, StepRecord
 from .causes import Causes
 from .episodes import Episode, Verdict
@@ -30,14 +30,19 @@ class AlertEngine:
     """Deterministic: the same records and facts give the same alerts on every rank."""
 
     def __init__(
-        self, config: MetricsConfig, rules: Iterable[RuleFunction] = (), catalog: Catalog | None = None
+        self,
+        config: MetricsConfig,
+        rules: Iterable[RuleFunction] = (),
+        catalog: Catalog | None = None,
+        say: Notices | None = None,
     ) -> None:
         """The user's `rules` run whatever the flags are."""
+        self._say = say or Notices()
         own = [Rule(function) for function in check_rules(rules)]
         flagged = [rule for rule in RULES.values() if any(getattr(config, flag) for flag in rule.flags)]
         check_muted(config.mute, [rule.kind for rule in own])
         if not own and (advice := idle_action(config)):
-            warnings.warn(f"internal-metrics: {advice}", stacklevel=4)
+            self._say(advice)
         self.is_counted = config.alerts or config.checks or bool(own)
         """Whether records get `alerts/count`."""
         self._config, self._catalog = config, catalog or Catalog()
@@ -98,7 +103,7 @@ class AlertEngine:
             message, error = self._problems.popleft()
             if error is not None and self._config.strict:
                 raise error
-            warnings.warn(f"internal-metrics: {message}", stacklevel=4)
+            self._say(message)
 
     def state_dict(self) -> dict[str, Any]:
         """Reference levels and open episodes, as plain JSON values."""

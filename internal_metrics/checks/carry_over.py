@@ -15,12 +15,12 @@ from ..compat.patching import never_compiled_alone
 from ..compat.tree import version_of
 from ..hooks.cuda_graphs import is_capturing
 from ..hooks.events import OutputEvent
-from ..metrics.base import BaseMetric, Context, Slot, Totals, Values
+from ..metrics.base import BaseMetric, Context, Totals, Values
 from ..parameters.norms import as_statistic
 from ..parameters.optimized import holders
-from ..parameters.sample import WeightSample
-from ..signals.statistics import Merge, upload
-from ..steps.parameters import Carried, Named
+from ..signals.signal import Reduce, Signal
+from ..signals.statistics import upload
+from ..steps.parameters import Carried
 from .base import Check
 
 MOST_OPTIMIZERS = 4
@@ -36,10 +36,8 @@ class CarryOverCheck(Check):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._sample = WeightSample.of(context.parameters, context.layers, context.training)
-        self._stage = str(context.topology.pipeline.rank)
-        named = [group.named for group in self._sample.groups]
-        self._stages: dict[str, list[Named]] = dict(context.topology.from_all_stages([(self._stage, named)]))
+        self._sample = context.parameters.sample
+        self._stage, self._stages = context.parameters.stage, context.parameters.named_by_stage
         self._rows: tuple[object, dict[int, int]] = None, {}
         self._witnesses: list[list[Any]] = []  # by optimizer
         self._is_partial: list[bool] = []  # whether most of its gradients were cleared
@@ -58,8 +56,8 @@ class CarryOverCheck(Check):
             return "the engine keeps and clears the gradients itself"
         return self._reason if self.context.training.optimizers else "the monitor was given no optimizer"
 
-    def slots(self) -> Iterator[Slot]:
-        yield from (Slot("", f"{self._stage} {number}", Merge.MAX, 3) for number in range(MOST_OPTIMIZERS))
+    def signals(self) -> Iterator[Signal]:
+        yield from (Signal(f"{self._stage} {number}", Reduce.MAX, size=3) for number in range(MOST_OPTIMIZERS))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._stepped: set[int] = set()  # the numbers of the optimizers that stepped in the last step to end
@@ -111,7 +109,7 @@ class CarryOverCheck(Check):
         self._looks, self._added_to = {}, set()
 
     def compute(self, totals: Totals) -> Values:
-        names = [type(optimizer).__name__ for optimizer in holders(self.context.training.optimizers)]
+        names = totals.training.optimizers
         for (stage, named), number in itertools.product(self._stages.items(), range(MOST_OPTIMIZERS)):
             since, row, is_partial = totals.layers.get("", {}).get(f"{stage} {number}", [0, 0, 0])
             if since > 0 and totals.steps:
@@ -163,10 +161,12 @@ class CarryOverCheck(Check):
         return self._rows[1].get(id(parameter), -1)
 
     def _hook(self, parameters: list[Any]) -> Any:
+        guard = self.context.guard  # the monitor may be closed before backward
+
         @never_compiled_alone
         def hook(_: Tensor) -> None:
             if not torch.compiler.is_compiling() and not is_capturing():
-                self.context.guard(self, "", functools.partial(self._look, parameters))
+                guard(self, "", functools.partial(self._look, parameters))
 
         return hook
 

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from ..hooks.batch import OTHER_MODALITY
 from ..hooks.events import LabelsEvent, MicroBatchEvent
-from ..metrics.base import Context, Slot, Totals, Values
-from ..signals.statistics import Merge
-from ..signals.table import Column
+from ..metrics.base import Context, Totals, Values
+from ..signals.signal import Reduce, Signal, When
 from ..steps import Step
 from ..steps.inputs import BatchDigests, LargestLabel
 from .base import Check
@@ -36,8 +35,8 @@ class Labels(Check):
     def why_unchecked(self, kind: str) -> str | None:
         return None if self._was_checked else "no training forward of this step took labels"
 
-    def columns(self) -> Iterator[Column]:
-        yield Column("largest", Merge.MAX)
+    def signals(self) -> Iterator[Signal]:
+        yield Signal("largest", Reduce.MAX, When.EVERY_STEP)
 
     def on_labels(self, event: LabelsEvent) -> None:
         labels = event.batch.labels
@@ -53,10 +52,10 @@ class Labels(Check):
     def release(self) -> None:
         self._largest = None
 
-    def read_step(self, columns: Mapping[str, list[float]], step: Step) -> None:
-        self._was_checked = math.isfinite(columns["largest"][0])
+    def read_step(self, signals: Mapping[str, list[float]], step: Step) -> None:
+        self._was_checked = math.isfinite(signals["largest"][0])
         if self._was_checked:
-            step.add_fact(LargestLabel(int(columns["largest"][0])))
+            step.add_fact(LargestLabel(int(signals["largest"][0])))
 
 
 class Digests(Check):
@@ -77,10 +76,10 @@ class Digests(Check):
     def why_unchecked(self, kind: str) -> str | None:
         return None if self._was_checked else "fewer than two ranks passed token ids to the model in this step"
 
-    def slots(self) -> Iterator[Slot]:
+    def signals(self) -> Iterator[Signal]:
         if self._applies:
-            yield Slot("", "digests", size=min(self.context.topology.world, _RANKS_COMPARED))
-            yield Slot("", "media", Merge.MAX)
+            yield Signal("digests", size=min(self.topology.world, _RANKS_COMPARED))
+            yield Signal("media", Reduce.MAX)
 
     def on_micro_batch(self, event: MicroBatchEvent) -> None:
         if not self._speaks or event.token_ids is None or not event.token_ids.numel():
@@ -90,7 +89,7 @@ class Digests(Check):
             values = torch.cat([values, labels.reshape(-1).to(values.device)])
         weights = (torch.arange(1, len(values) + 1, device=values.device) * 48271 % _PRIME).square() % _PRIME
         digest = ((values + 101) * weights % _PRIME).sum() % _PRIME + 1  # 0 stands for a rank that gave none
-        self.add("", "digests", digest.to(self.context.stats.device).double(), self.context.topology.rank)
+        self.add("", "digests", digest.to(self.context.stats.device).double(), self.topology.rank)
         self.keep_largest("", "media", float(self._has_media))
 
     def compute(self, totals: Totals) -> Values:

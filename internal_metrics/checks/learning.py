@@ -3,23 +3,38 @@
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..metrics.base import BaseMetric, Context, Slot, Totals, Values
-from ..parameters.optimized import ROUNDED, Optimized
-from ..parameters.sample import WeightSample
-from ..parameters.table import Member
-from ..signals.statistics import Merge, upload
-from ..signals.table import Column
+from ..metrics.base import BaseMetric, Context, Totals, Values
+from ..parameters.members import Member
+from ..parameters.optimized import ROUNDED
+from ..signals.signal import Reduce, Signal, When
+from ..signals.statistics import upload
 from ..steps import Step
 from ..steps.parameters import Backward, Learning, Named, Trained
 from .base import Check
 
-_PER_GROUP = 11
 _ROUNDING = torch.finfo(torch.float32).eps / 2
 _UNREAD = "no backward pass was seen in the last sampled step"
+
+
+class _OfGroup(NamedTuple):
+    """What is reduced of each group of parameters: as vectors on the way there, and as numbers on the way back."""
+
+    last_gradient: Any
+    moved: Any
+    learned: Any
+    trainable: Any
+    unfrozen_at: Any
+    reached: Any
+    readable: Any
+    optimized: Any
+    learning_rate: Any
+    rounded: Any
+    last_call: Any
 
 
 class LearningCheck(Check):
@@ -29,11 +44,9 @@ class LearningCheck(Check):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._sample = WeightSample.of(context.parameters, context.layers, context.training)
-        self._optimized = Optimized(context.parameters, context.training, self._sample)
-        self._stage = str(context.topology.pipeline.rank)
-        named = [group.named for group in self._sample.groups]
-        self._stages: dict[str, list[Named]] = dict(context.topology.from_all_stages([(self._stage, named)]))
+        self._sample = context.parameters.sample
+        self._optimized = context.parameters.optimized
+        self._stage, self._stages = context.parameters.stage, context.parameters.named_by_stage
         self._reasons: dict[str, str] = {}
         self.load_state_dict({})
 
@@ -43,12 +56,10 @@ class LearningCheck(Check):
     def why_unchecked(self, kind: str) -> str | None:
         return self._reasons.get(kind)
 
-    def slots(self) -> Iterator[Slot]:
-        yield Slot("", self._stage, Merge.MAX, _PER_GROUP * len(self._sample.groups))
-        yield Slot("", "optimizers", Merge.MAX, 6)
-
-    def columns(self) -> Iterator[Column]:
-        yield from map(Column, ("squares", "ranks"))
+    def signals(self) -> Iterator[Signal]:
+        yield Signal(self._stage, Reduce.MAX, size=len(_OfGroup._fields) * len(self._sample.groups))
+        yield Signal("optimizers", Reduce.MAX, size=6)
+        yield from (Signal(name, when=When.EVERY_STEP) for name in ("squares", "ranks"))
 
     def load_state_dict(self, state: Mapping[str, object]) -> None:
         self._weights: Tensor | None = None  # the sample at the last sampled step
@@ -92,9 +103,9 @@ class LearningCheck(Check):
     def release(self) -> None:
         self._sample.release()
 
-    def read_step(self, columns: Mapping[str, list[float]], step: Step) -> None:
-        if columns["ranks"][0]:
-            step.add_fact(Backward(columns["squares"][0]))
+    def read_step(self, signals: Mapping[str, list[float]], step: Step) -> None:
+        if signals["ranks"][0]:
+            step.add_fact(Backward(signals["squares"][0]))
 
     def compute(self, totals: Totals) -> Values:
         stats = totals.layers.get("", {})
@@ -143,19 +154,24 @@ class LearningCheck(Check):
             unsummed = {group_of[position] for position in gradients.partials}
             reached = {*itertools.compress(group_of, gradients.found()), *unsummed}
         trainable = sample.trainable()
-        known: list[Sequence[float]] = [
-            [0 if trainable[row] and row not in unsummed else context.step for row in range(len(trainable))],
-            trainable,
-            [min(step, context.step) for step in self._unfrozen_at],
-            [row in reached for row in range(len(trainable))],
-            sample.is_readable if before is not None else [False] * len(trainable),
-            *self._optimized.describe(),
-            [-1 if owner is None else self._last_calls.get(id(owner), 0) for owner in self._optimized.owners()],
-        ]
-        from_host = upload([value for values in known for value in values], device).view(len(known), -1)
-        last = self._fold(device).clamp_(min=from_host[0])  # a frozen parameter has not been waiting for a gradient
-        movement = _movement(weights if before is None else before.to(device), weights, steps)
-        self.keep_largest("", self._stage, torch.cat([last, *movement, from_host[1:].flatten()]))
+        optimized, learning_rate, rounded = self._optimized.describe()
+        on_host: dict[str, Sequence[float]] = {
+            "last_gradient": [0 if on and row not in unsummed else context.step for row, on in enumerate(trainable)],
+            "trainable": trainable,
+            "unfrozen_at": [min(step, context.step) for step in self._unfrozen_at],
+            "reached": [row in reached for row in range(len(trainable))],
+            "readable": sample.is_readable if before is not None else [False] * len(trainable),
+            "optimized": optimized,
+            "learning_rate": learning_rate,
+            "rounded": rounded,
+            "last_call": [-1 if own is None else self._last_calls.get(id(own), 0) for own in self._optimized.owners()],
+        }
+        uploaded = upload([value for values in on_host.values() for value in values], device).view(len(on_host), -1)
+        vectors = dict(zip(on_host, uploaded.unbind(), strict=True))
+        # A frozen parameter has not been waiting for a gradient.
+        vectors["last_gradient"] = self._fold(device).clamp_(min=vectors["last_gradient"])
+        moved, learned = _movement(weights if before is None else before.to(device), weights, steps)
+        self.keep_largest("", self._stage, torch.cat(_OfGroup(moved=moved, learned=learned, **vectors)))
         last_steps = self._last_update, max(self._last_calls.values(), default=0), self._last_rate
         optimizers = [bool(context.training.optimizers), *last_steps, *self._rates[::-1]]
         self.keep_largest("", "optimizers", upload(optimizers, device))
@@ -175,19 +191,18 @@ def _movement(before: Tensor, after: Tensor, steps: int) -> tuple[Tensor, Tensor
 def _trained(named: list[Named], values: list[float]) -> Iterator[Trained]:
     count = len(named)
     for row, one in enumerate(named if values else ()):
-        last, moved, learned, trainable, unfrozen_at, reached, readable, *of_optimizer = values[row::count]
-        optimized, rate, rounded, last_call = of_optimizer
-        if trainable > 0:
+        group = _OfGroup(*values[row::count])
+        if group.trainable > 0:
             yield Trained(
                 one,
-                int(last),
-                int(unfrozen_at),
-                reached > 0,
-                moved > 0 if readable > 0 else None,
-                None if optimized == 0 else optimized > 0,
-                rate if 0 <= rate < math.inf else None,
-                str(ROUNDED[int(rounded) - 1]).removeprefix("torch.") if rounded > 0 else None,
-                moved,
-                moved > 0 >= learned,
-                int(last_call) if last_call >= 0 else None,
+                int(group.last_gradient),
+                int(group.unfrozen_at),
+                group.reached > 0,
+                group.moved > 0 if group.readable > 0 else None,
+                None if group.optimized == 0 else group.optimized > 0,
+                group.learning_rate if 0 <= group.learning_rate < math.inf else None,
+                str(ROUNDED[int(group.rounded) - 1]).removeprefix("torch.") if group.rounded > 0 else None,
+                group.moved,
+                group.moved > 0 >= group.learned,
+                int(group.last_call) if group.last_call >= 0 else None,
             )

@@ -1,16 +1,16 @@
 """Whether the optimizers still have their moments when a run is resumed."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..metrics.base import BaseMetric, Context, Slot, Totals, Values
+from ..metrics.base import BaseMetric, Context, Totals, Values
 from ..parameters.norms import as_statistic
 from ..parameters.optimized import holders
-from ..signals.statistics import Merge
+from ..signals.signal import Reduce, Signal
 from ..steps.parameters import MomentsLost
 from .base import Check
 from .carry_over import MOST_OPTIMIZERS
@@ -34,10 +34,10 @@ class MomentsCheck(Check):
     def why_unchecked(self, kind: str) -> str | None:
         return None if self.context.training.optimizers else "the monitor was given no optimizer"
 
-    def slots(self) -> Iterator[Slot]:
-        yield from (Slot("", f"lost {number}", Merge.MAX) for number in range(MOST_OPTIMIZERS))
+    def signals(self) -> Iterator[Signal]:
+        yield from (Signal(f"lost {number}", Reduce.MAX) for number in range(MOST_OPTIMIZERS))
 
-    def state_dict(self, sum_over_ranks: Callable[[Tensor | float], float]) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         optimizers = self._optimizers()
         names = [type(optimizer).__name__ for optimizer in optimizers if any(True for _ in _moments(optimizer))]
         is_known = bool(optimizers) and self._had is not None
@@ -69,7 +69,7 @@ class MomentsCheck(Check):
             self._had = {}
 
     def compute(self, totals: Totals) -> Values:
-        names = [type(optimizer).__name__ for optimizer in self._optimizers()]
+        names = totals.training.optimizers
         for number in range(MOST_OPTIMIZERS if totals.steps else 0):
             if totals.layers.get("", {}).get(f"lost {number}", [0])[0] > 0:
                 name = names[number] if number < len(names) else "an optimizer"

@@ -8,9 +8,10 @@ from typing import Any
 
 from ..engines.shards import Shard
 from ..hooks.events import AttentionEvent, BlockEvent, MicroBatchEvent, OutputEvent
-from ..metrics.base import Context, Slot, Totals, Values
+from ..metrics.base import Context, Totals, Values
 from ..metrics.clock import Mark, has_passed, seconds_between
-from ..signals.statistics import Merge, upload
+from ..signals.signal import Reduce, Signal
+from ..signals.statistics import upload
 from ..steps.pace import RECENT_STEPS, Lag, Pace
 from .base import Check
 
@@ -23,7 +24,6 @@ _PARTS = {
     "until forward": ("wait", "lead", "forward"),
 }
 _NAMES = (*_PARTS, "blocks")
-_RANKS, _TICKS = 2**20, 1e6  # one float64 holds the microseconds, and below them the rank
 _MOST_UNREAD = 2 * RECENT_STEPS
 _WAIT_UNKNOWN = "the model evaluated or generated before each step, or `history` is off, so no wait was timed"
 
@@ -76,7 +76,7 @@ class RankPace(Check):
         self._attended: tuple[str, Mark] | None = None
 
     def kinds(self) -> list[str]:
-        return ["data_stall", *(["straggler"] if self.context.topology.world > 1 else [])]
+        return ["data_stall", *(["straggler"] if self.topology.world > 1 else [])]
 
     def why_unchecked(self, kind: str) -> str | None:
         if kind == "data_stall":
@@ -87,9 +87,9 @@ class RankPace(Check):
             return "the ranks wait for each other inside each block, so only a rank with slow data can be found"
         return None if self._was_compared else f"it needs {RECENT_STEPS} steps"
 
-    def slots(self) -> Iterator[Slot]:
+    def signals(self) -> Iterator[Signal]:
         if self._applies:
-            yield from (Slot("", "slowest", Merge.MAX, len(_NAMES)), Slot("", "usual", size=2 * len(_NAMES)))
+            yield from (Signal("slowest", Reduce.ARGMAX, size=len(_NAMES)), Signal("usual", size=2 * len(_NAMES)))
 
     def begin_step(self) -> None:
         if not self._applies:
@@ -140,15 +140,14 @@ class RankPace(Check):
         known = "wait_seconds" if len(totals.steps) > 1 else "seconds"
         self._knows_wait = any(known in step.history for step in totals.steps)
         stats, lags = totals.layers.get("", {}), {}
-        for place, code in enumerate(stats.get("slowest", ())):
+        for place, seconds in enumerate(stats.get("slowest", ())):
             total, ranks = stats["usual"][2 * place : 2 * place + 2]
             if ranks > 1:
-                ticks, rank = divmod(int(code), _RANKS)
                 # The slowest rank's own median is not known, so its spread counts towards the others' time.
-                lags[_NAMES[place]] = Lag(rank, ticks / _TICKS, (total - ticks / _TICKS) / (ranks - 1))
+                lags[_NAMES[place]] = Lag(int(stats["slowest rank"][place]), seconds, (total - seconds) / (ranks - 1))
         self._was_compared = "wait" in lags
         if lags and totals.steps:
-            totals.steps[-1].add_fact(Pace(lags, self.context.topology.world))
+            totals.steps[-1].add_fact(Pace(lags, self.topology.world))
         return iter(())
 
     def _attention_ended(self, event: AttentionEvent) -> None:
@@ -171,8 +170,7 @@ class RankPace(Check):
         slowest: list[float] = []
         usual: list[float] = []
         for values in (*times, blocks):
-            code = round(values[len(values) // 4] * _TICKS) * _RANKS + self.context.topology.rank if values else None
-            slowest.append(-math.inf if code is None else code)
+            slowest.append(values[len(values) // 4] if values else -math.inf)
             usual += [values[len(values) // 2], 1] if values else [0, 0]
-        self.keep_largest("", "slowest", upload(slowest, self.context.stats.device))
+        self.keep_argmax("slowest", upload(slowest, self.context.stats.device))
         self.add("", "usual", upload(usual, self.context.stats.device))

@@ -12,9 +12,10 @@ from ..hooks.attention.masks import hides_only_keys, square_mask
 from ..hooks.batch import Batch
 from ..hooks.events import AttentionEvent, BatchEvent
 from ..hooks.types import AttnShape
-from ..metrics.base import Context, Slot, Totals, Values
+from ..metrics.base import Context, Totals, Values
 from ..parameters.norms import as_statistic
-from ..signals.statistics import Merge, upload
+from ..signals.signal import Reduce, Signal
+from ..signals.statistics import upload
 from ..steps.packing import CAUSES, Crossings, Packing
 from .base import Check
 
@@ -48,9 +49,9 @@ class PackedDocuments(Check):
     def why_unchecked(self, kind: str) -> str | None:
         return self._why_unchecked if self._has_positions else None
 
-    def slots(self) -> Iterator[Slot]:
+    def signals(self) -> Iterator[Signal]:
         for layer in self._layers:
-            yield from (Slot(layer, "counts", size=3), Slot(layer, "cause", Merge.MAX))
+            yield from (Signal("counts", size=3, layer=layer), Signal("cause", Reduce.MAX, layer=layer))
 
     def begin_step(self) -> None:
         self._has_positions, self._why_unchecked = False, None

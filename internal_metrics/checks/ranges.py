@@ -6,9 +6,8 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from ..hooks.events import BlockEvent
-from ..metrics.base import Context, Slot, Totals, Values
-from ..signals.statistics import Merge
-from ..signals.table import Column
+from ..metrics.base import Context, Totals, Values
+from ..signals.signal import Reduce, Signal, When
 from ..steps import Step
 from ..steps.ranges import OutputRanges, Rate
 from .base import Check
@@ -36,19 +35,19 @@ class Ranges(Check):
             return f"it needs {flag}=True"
         return None if flag in self._measured else f"no {what} was measured on every step"
 
-    def slots(self) -> Iterator[Slot]:
-        return (Slot(block, "negated range", Merge.MAX) for block in self._blocks if self.config.activations)
-
-    def columns(self) -> Iterator[Column]:
-        yield Column("rate", Merge.MAX)
+    def signals(self) -> Iterator[Signal]:
+        yield from (
+            Signal("negated range", Reduce.MAX, layer=block) for block in self._blocks if self.config.activations
+        )
+        yield Signal("rate", Reduce.MAX, When.EVERY_STEP)
 
     def end_step(self) -> None:
         if (rate := self.context.training.learning_rate) is not None:
             self.keep("rate", rate)
 
-    def read_step(self, columns: Mapping[str, list[float]], step: Step) -> None:
-        if math.isfinite(columns["rate"][0]):
-            step.add_fact(Rate(columns["rate"][0]))
+    def read_step(self, signals: Mapping[str, list[float]], step: Step) -> None:
+        if math.isfinite(signals["rate"][0]):
+            step.add_fact(Rate(signals["rate"][0]))
 
     def compute(self, totals: Totals) -> Values:
         self._measured = {"activations" for step in totals.steps if step.act_rms}

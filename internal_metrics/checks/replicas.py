@@ -1,7 +1,6 @@
 """Whether the copies of each parameter agree between ranks. Checksums travel as the maxima of ±checksum."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,9 +8,10 @@ import torch
 
 from ..compat.libraries import has_communication_hook
 from ..engines.shards import Shard
-from ..metrics.base import Context, Slot, Totals, Values
-from ..parameters.sample import WIDTH, WeightSample
-from ..signals.statistics import Merge, upload
+from ..metrics.base import Context, Totals, Values
+from ..parameters.sample import WIDTH
+from ..signals.signal import Reduce, Signal
+from ..signals.statistics import upload
 from ..steps.parameters import Copies, Named, Replicas
 from .base import Check
 
@@ -26,10 +26,8 @@ class ReplicaCheck(Check):
         super().__init__(context)
         topology = context.topology
         self._is_possible = topology.stage_ranks > 1
-        self._sample = WeightSample.of(context.parameters, context.layers, context.training)
-        self._stage = str(topology.pipeline.rank)
-        named = [group.named for group in self._sample.groups]
-        self._stages: dict[str, list[Named]] = dict(topology.from_all_stages([(self._stage, named)]))
+        self._sample = context.parameters.sample
+        self._stage, self._stages = context.parameters.stage, context.parameters.named_by_stage
         self._ddp: Any = context.training.ddp
         self._paused, self._is_syncing = False, True
         self._reason: str | None = None
@@ -41,11 +39,11 @@ class ReplicaCheck(Check):
     def why_unchecked(self, kind: str) -> str | None:
         return self._reason
 
-    def slots(self) -> Iterator[Slot]:
+    def signals(self) -> Iterator[Signal]:
         if self._is_possible:
-            yield Slot("", self._stage, Merge.MAX, _PER_GROUP * len(self._sample.groups))
-            yield from (Slot("", "promised", Merge.MAX), Slot("", "paused", Merge.MAX))
-            yield Slot("", "by rank", size=self.context.topology.world)
+            yield Signal(self._stage, Reduce.MAX, size=_PER_GROUP * len(self._sample.groups))
+            yield from (Signal("promised", Reduce.MAX), Signal("paused", Reduce.MAX))
+            yield Signal("checksum", Reduce.ARGMAX, size=2)
 
     def end_step(self) -> None:
         self._paused |= not self._is_syncing
@@ -66,16 +64,15 @@ class ReplicaCheck(Check):
         found = [one for stage, named in self._stages.items() for one in _copies(named, stats.get(stage, []))]
         self._reason = None if found else _NO_COPIES
         if found and totals.steps:
-            sums = stats.get("by rank", [])
-            counts = Counter(sums).most_common()
-            is_alone = len(sums) > 2 and [count for _, count in counts] == [len(sums) - 1, 1]
-            odd = sums.index(counts[1][0]) if is_alone else None
+            # One rank is the odd one out if it alone has one extreme, and all others have the other.
+            ties, others = stats.get("checksum ties", []), self.topology.world - 1
+            odd = int(stats["checksum rank"][ties.index(1)]) if others > 1 and sorted(ties) == [1, others] else None
             totals.steps[-1].add_fact(Replicas(found, stats["promised"][0] > 0, stats["paused"][0] > 0, odd))
         return iter(())
 
     def _is_promised(self) -> bool:
         """DiLoCo's DDP spans only some of the ranks, and a communication hook may leave gradients local."""
-        ddp, topology = self._ddp, self.context.topology
+        ddp, topology = self._ddp, self.topology
         if ddp is None or has_communication_hook(ddp):
             return False
         return ddp.process_group.size() * topology.tensor.size >= topology.stage_ranks
@@ -103,7 +100,7 @@ class ReplicaCheck(Check):
         self.keep_largest("", "promised", self._is_promised())
         self.keep_largest("", "paused", self._paused)
         if topology.pipeline.size == 1:
-            self.add("", "by rank", (checksums * known[2]).sum(), topology.rank)
+            self.keep_argmax("checksum", (rows[:2] * known[2]).sum(1))
 
 
 def _has_copies(shard: Shard) -> bool:

@@ -1,19 +1,29 @@
 """The autograd engine, the loss scaler, clipping and `foreach` kernels."""
 
+import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .patching import never_compiled_alone
+from .patches import Patch
+from .patching import Patches, never_compiled_alone
+from .private import Needs, private
 
-running_node: Callable[[], Any] = torch._C._current_autograd_node
+running_node: Callable[[], Any] = private("torch._C:_current_autograd_node")
 """The autograd node that is running, or None outside a backward pass."""
-backward_id: Callable[[], int] = torch._C._current_graph_task_id
+backward_id: Callable[[], int] = private("torch._C:_current_graph_task_id", Needs.EVERYTHING)
 """A number for the running backward pass, or -1."""
-next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+next_node_number: Callable[[], int] = private("torch.autograd:_get_sequence_nr")
 """The number that this thread's next autograd node will get."""
+is_batched: Callable[[Tensor], bool] = private("torch._C._functorch:is_legacy_batchedtensor", instead=lambda _: False)
+"""Whether a gradient belongs to a vectorized Jacobian, and must not outlive it."""
+_is_plain_backward = private("torch.autograd:_is_checkpoint_valid")
+_will_run = private("torch._C:_will_engine_execute_node")
+_innermost_transform = private("torch._C._functorch:peek_interpreter_stack", Needs.EVERYTHING)
+_queue_callback = private("torch.autograd:Variable._execution_engine.queue_callback")
+_foreach_norm = private("torch:_foreach_norm")
 
 
 def node_number(node: Any) -> int:
@@ -28,24 +38,23 @@ def in_backward() -> bool:
 
 def accumulates_into(parameters: Iterable[Tensor]) -> bool:
     """From inside a backward pass: whether it fills the `.grad` of any of these. `torch.autograd.grad` fills none."""
-    if torch.autograd._is_checkpoint_valid():  # a plain backward(), which fills all
+    if _is_plain_backward():  # which fills all
         return True
     nodes = (torch.autograd.graph.get_gradient_edge(p).node for p in parameters if p.requires_grad)
     try:
-        return any(map(torch._C._will_engine_execute_node, nodes))
+        return any(map(_will_run, nodes))
     except RuntimeError:  # its answer for an input of torch.autograd.grad
         return False
 
 
 def in_functorch() -> bool:
     """Whether `vmap` or `torch.func.grad` is running, whose tensors must not outlive it."""
-    return torch._C._functorch.peek_interpreter_stack() is not None
+    return _innermost_transform() is not None
 
 
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass, run `callback` at its end, behind DDP's and FSDP's gradient reductions."""
-    engine: Any = torch.autograd.Variable._execution_engine
-    engine.queue_callback(lambda: engine.queue_callback(callback))
+    _queue_callback(lambda: _queue_callback(callback))
 
 
 def loss_scale(scaler: Any) -> tuple[Tensor | None, set[int]]:
@@ -54,45 +63,24 @@ def loss_scale(scaler: Any) -> tuple[Tensor | None, set[int]]:
     return scaler._scale, {optimizer for optimizer, state in states if state["stage"].name != "READY"}
 
 
-_clipping_callbacks: list[Callable[[], None]] = []
+def before_clipping(patches: Patches, callback: Callable[[], object]) -> bool:
+    """Call `callback` ahead of each of torch's functions that clip gradients, however it was imported or wrapped.
 
-
-def call_before_clipping(callback: Callable[[], None]) -> None:
-    """Call `callback` ahead of each of `torch.nn.utils`' functions that clip gradients, however it was imported.
-
-    Each is a `no_grad` wrapper, and we replace the function inside it. Dynamo can trace that, unlike `intercept`.
+    Each is a `no_grad` wrapper, and we replace the function in its closure. Dynamo can trace that.
     """
-    _clipping_callbacks.append(callback)
-    for cell, clip in _clipping_cells():
-        cell.cell_contents = _after_callbacks(clip)
 
-
-def forget_clipping_callback(callback: Callable[[], None]) -> None:
-    """Undo `call_before_clipping`. If a signal handler's exception cuts either short, call this again."""
-    if callback in _clipping_callbacks:
-        _clipping_callbacks.remove(callback)
-    for cell, clip in () if _clipping_callbacks else _clipping_cells():
-        cell.cell_contents = clip
-
-
-def _clipping_cells() -> list[tuple[Any, Callable[..., Any]]]:
-    utils = torch.nn.utils
-    wrappers: list[Any] = [utils.clip_grad_norm_, utils.clip_grads_with_norm_, utils.clip_grad_value_]
-    return [
-        (wrapper.__closure__[wrapper.__code__.co_freevars.index("func")], wrapper.__wrapped__) for wrapper in wrappers
-    ]
-
-
-def _after_callbacks(clip: Callable[..., Any]) -> Callable[..., Any]:
-    @never_compiled_alone
-    def call_back_and_clip(*args: Any, **kwargs: Any) -> Any:
-        for callback in list(_clipping_callbacks):
-            callback()
+    def call_back_and_clip(clip: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        callback()
         return clip(*args, **kwargs)
 
-    return call_back_and_clip
+    def install(module: Any, name: str) -> None:
+        wrapper = inspect.unwrap(getattr(module, name), stop=lambda f: f.__globals__ is vars(module))
+        cell = wrapper.__closure__[wrapper.__code__.co_freevars.index("func")]
+        patches.wrap_attribute(never_compiled_alone(call_back_and_clip), cell, "cell_contents")
+
+    return patches.apply(Patch.CLIPPING, install)
 
 
 def foreach_norm(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
     """The 2-norm of each tensor, in a few kernel launches."""
-    return list(torch._foreach_norm(list(tensors), 2, dtype=dtype))
+    return list(_foreach_norm(list(tensors), 2, dtype=dtype))

@@ -8,10 +8,31 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves
 
-__all__ = ["TorchDispatchMode", "tree_leaves"]
+from .private import Needs, private
+
+TorchDispatchMode: Any = private("torch.utils._python_dispatch:TorchDispatchMode", Needs.WATCHES, object)
+tree_leaves: Callable[[Any], list[Any]] = private("torch.utils._pytree:tree_leaves", Needs.EVERYTHING)
+without_function_modes = private("torch._C:DisableTorchFunction", Needs.EVERYTHING)
+"""A context in which reading a tensor's attributes calls no mode."""
+_without_autocast = private("torch._C:_DisableAutocast", Needs.EVERYTHING)
+_set_grad_enabled = private("torch._C:_set_grad_enabled", Needs.EVERYTHING)
+_count_dispatch_modes = private("torch._C:_len_torch_dispatch_stack", Needs.EVERYTHING)
+_dispatch_mode_at = private("torch._C:_get_dispatch_stack_at", Needs.EVERYTHING)
+_push_dispatch_mode = private("torch._C:_push_on_torch_dispatch_stack", Needs.EVERYTHING)
+_pop_dispatch_mode = private("torch._C:_pop_torch_dispatch_stack", Needs.EVERYTHING)
+_count_function_modes = private("torch._C:_len_torch_function_stack", Needs.WATCHES, lambda: 0)
+_function_mode_at = private("torch._C:_get_function_stack_at", Needs.WATCHES)
+_push_function_mode = private("torch._C:_push_on_torch_function_stack", Needs.WATCHES)
+_pop_function_mode = private("torch._C:_pop_torch_function_stack", Needs.WATCHES)
+_LIFTING = private("torch.overrides:_pop_mode_temporarily.__wrapped__.__code__", instead=object())
+_Overload = private("torch._ops:OpOverload", Needs.WATCHES)
+_Packet = private("torch._ops:OpOverloadPacket", Needs.WATCHES)
+_HigherOrder = private("torch._ops:HigherOrderOperator", Needs.WATCHES)
+_has_kernel = private("torch._C:_dispatch_has_kernel")
+_has_kernel_for = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
+_COMPOSITE = private("torch._C:DispatchKey.CompositeImplicitAutograd")
+_is_fx_tracing = private("torch.fx._symbolic_trace:is_fx_symbolic_tracing", instead=lambda: False)
 
 
 class AuditMode(TorchDispatchMode):
@@ -24,17 +45,17 @@ class AuditMode(TorchDispatchMode):
 def _out_of_sight() -> Generator[None, None, None]:
     """Only C++ undoes these changes, since a signal handler's exception could cut a Python `__exit__` short."""
     gradients = torch.is_grad_enabled()
-    modes = _get_current_dispatch_mode_stack() if torch._C._len_torch_dispatch_stack() else []
+    modes = _dispatch_modes() if _count_dispatch_modes() else []
     audits = [(mode, mode.depth) for mode in modes if isinstance(mode, AuditMode)]
-    with torch._C.DisableTorchFunction(), torch._C._DisableAutocast():
+    with without_function_modes(), _without_autocast():
         try:
-            torch._C._set_grad_enabled(False)
+            _set_grad_enabled(False)
             if modes:
                 _set_dispatch_modes([mode for mode, _ in audits], [(mode, depth + 1) for mode, depth in audits])
             yield
         finally:
             try:
-                torch._C._set_grad_enabled(gradients)
+                _set_grad_enabled(gradients)
                 if modes:
                     _set_dispatch_modes(modes, audits)
             except BaseException:
@@ -42,11 +63,15 @@ def _out_of_sight() -> Generator[None, None, None]:
                 raise
 
 
+def _dispatch_modes() -> list[Any]:
+    return list(map(_dispatch_mode_at, range(_count_dispatch_modes())))
+
+
 def _set_dispatch_modes(modes: Sequence[Any], depths: Sequence[tuple[AuditMode, int]] = ()) -> None:
-    for mode in reversed(_get_current_dispatch_mode_stack()):
-        torch._C._pop_torch_dispatch_stack(getattr(mode, "_mode_key", None))
+    for mode in reversed(_dispatch_modes()):
+        _pop_dispatch_mode(getattr(mode, "_mode_key", None))
     for mode in modes:
-        torch._C._push_on_torch_dispatch_stack(mode)
+        _push_dispatch_mode(mode)
     for mode, depth in depths:
         mode.depth = depth
 
@@ -72,24 +97,28 @@ def efficient_attention_lse(q: Tensor, k: Tensor, bias: Tensor, scale: float) ->
     ]
 
 
-class OperatorMode(TorchDispatchMode):
+class LightMode(TorchDispatchMode):
+    """A dispatch mode that does not import Dynamo. Its `__torch_dispatch__` must be kept from being compiled."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True also wraps each operator in a guard that costs as much as our own work
+
+
+class OperatorMode(LightMode):
     """Sees every operator, higher-order ones included. Use it only while `torch.compile` is set to run eagerly."""
 
     supports_higher_order_operators = True
 
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # True wraps each operator in a guard against being compiled, which costs as much as counting it
-
     def unseen(self, function: Callable[..., Any], *args: Any) -> Any:
         """Call `function` with this mode off. NotImplemented, with no call, if other modes are active too."""
-        if torch._C._len_torch_dispatch_stack() != 1 or torch._C._get_dispatch_stack_at(0) is not self:
+        if _count_dispatch_modes() != 1 or _dispatch_mode_at(0) is not self:
             return NotImplemented
-        torch._C._pop_torch_dispatch_stack(None)
+        _pop_dispatch_mode(None)
         try:
             return function(*args)
         finally:
-            torch._C._push_on_torch_dispatch_stack(self)
+            _push_dispatch_mode(self)
 
 
 def remove_mode(mode: TorchFunctionMode) -> None:
@@ -99,8 +128,8 @@ def remove_mode(mode: TorchFunctionMode) -> None:
 
 def remove_modes(is_unwanted: Callable[[TorchFunctionMode], bool]) -> None:
     """Take some function modes off this thread's stack, wherever they stand."""
-    kept = [mode for mode in torch.overrides._get_current_function_mode_stack() if not is_unwanted(mode)]
-    if len(kept) == torch._C._len_torch_function_stack():
+    kept = [mode for mode in map(_function_mode_at, range(_count_function_modes())) if not is_unwanted(mode)]
+    if len(kept) == _count_function_modes():
         return
     try:
         _set_function_modes(kept)
@@ -110,60 +139,65 @@ def remove_modes(is_unwanted: Callable[[TorchFunctionMode], bool]) -> None:
 
 
 def _set_function_modes(modes: Sequence[TorchFunctionMode]) -> None:
-    while torch._C._len_torch_function_stack():
-        torch._C._pop_torch_function_stack()
+    while _count_function_modes():
+        _pop_function_mode()
     for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
+        _push_function_mode(mode)
 
 
 def return_lifted_modes(error: BaseException | None) -> None:
     """torch lifts a function mode while it runs. If `error` cut that short, the mode would come back much later."""
-    lifting = torch.overrides._pop_mode_temporarily.__wrapped__.__code__  # type: ignore[attr-defined]
     for frame, _ in traceback.walk_tb(error.__traceback__ if error else None):
         if frame.f_globals is vars(contextlib):
             generator: Any = getattr(frame.f_locals.get("self"), "gen", None)
-            if getattr(generator, "gi_code", None) is lifting:
+            if getattr(generator, "gi_code", None) is _LIFTING:
                 generator.close()
 
 
-def remove_dispatch_mode(mode: TorchDispatchMode) -> None:
-    """Leave a mode whose `with` may have been cut short."""
-    others = [other for other in _get_current_dispatch_mode_stack() if other is not mode]
-    _set_dispatch_modes(others)
-    if not others:  # Dynamo compiles nothing while these are set
-        flags = vars(torch.utils._python_dispatch)
-        flags.update({name: False for name, value in flags.items() if name.startswith("_is_in_") and value is True})
-        flags.get("set_is_in_mode_without_ignore_compile_internals", bool)(False)
+def call_under(mode: Any, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Call a function under a dispatch mode. `with mode:` would also save and restore flags that all threads share."""
+    others = _count_dispatch_modes()
+    try:
+        _push_dispatch_mode(mode)
+        return function(*args, **kwargs)
+    finally:
+        if _count_dispatch_modes() > others:
+            _pop_dispatch_mode(None)
+
+
+def is_recording_a_graph() -> bool:
+    """Whether this forward pass runs for `torch.jit.trace`, `torch.export` or `torch.fx`, and so trains nothing."""
+    if _count_dispatch_modes() and any(mode.is_infra_mode() for mode in _dispatch_modes()):  # fake or proxy tensors
+        return True
+    return torch.jit.is_tracing() or _is_fx_tracing()
 
 
 def operator_name(func: Any) -> str:
     """`namespace::name` for an operator of `torch.ops`, and "" for anything else."""
-    if isinstance(func, torch._ops.OpOverload):
+    if isinstance(func, _Overload):
         return func.name().partition(".")[0]
-    if isinstance(func, torch._ops.HigherOrderOperator):
+    if isinstance(func, _HigherOrder):
         return f"higher_order::{func.name()}"
-    return func._qualified_op_name if isinstance(func, torch._ops.OpOverloadPacket) else ""
+    return func._qualified_op_name if isinstance(func, _Packet) else ""
 
 
 def bind_operator(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """An operator call's arguments by their names in its schema."""
-    schema = (func if isinstance(func, torch._ops.OpOverload) else func.default)._schema
+    schema = (func if isinstance(func, _Overload) else func.default)._schema
     defaults = {item.name: item.default_value for item in schema.arguments if item.has_default_value()}
     return {**defaults, **dict(zip((item.name for item in schema.arguments), args, strict=False)), **kwargs}
 
 
 def entry_point(operator: Any) -> Callable[..., Any]:
     """What calling the operator calls, without the Python frame in between."""
-    return operator._op if type(operator) is torch._ops.OpOverload else operator
+    return operator._op if type(operator) is _Overload else operator
 
 
 def composite_kernel(operator: Any) -> Callable[..., Any] | None:
     """The kernel that expresses an operator through others, if that is how it runs."""
-    if not isinstance(operator, torch._ops.OpOverload) or not torch._C._dispatch_has_kernel(operator.name()):
+    if not isinstance(operator, _Overload) or not _has_kernel(operator.name()):
         return None
-    composite = torch._C.DispatchKey.CompositeImplicitAutograd
-    has = torch._C._dispatch_has_kernel_for_dispatch_key
-    own = any(has(operator.name(), key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd"))
-    if own or not has(operator.name(), composite):
+    own = any(_has_kernel_for(operator.name(), key) for key in ("CPU", "CUDA", "CompositeExplicitAutograd"))
+    if own or not _has_kernel_for(operator.name(), _COMPOSITE):
         return None
-    return lambda *args, **kwargs: operator._op_dk(composite, *args, **kwargs)
+    return lambda *args, **kwargs: operator._op_dk(_COMPOSITE, *args, **kwargs)

@@ -8,28 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .frames import extra_compilations
+from .frames import extra_compilations, has_compiled
 from .patching import intercept
+from .private import lookup
 
 _BEFORE_2_10 = torch.torch_version.TorchVersion(torch.__version__) < "2.10"
-_KEPT: list[Any] = []
-_SETTINGS = {
-    "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # hooks enter a mode inside checkpoints
-    "skip_nnmodule_hook_guards": False,  # else a graph of a model without hooks serves ours too
-}
-_USERS_SETTINGS: dict[str, Any] = {}
-_HOLDERS: list[object] = []
-
-
-@contextlib.contextmanager
-def never_traced(function: Callable[..., Any]) -> Iterator[None]:
-    """While open, Dynamo breaks its graph at calls of this function, as if it were under `torch.compiler.disable`."""
-    before = vars(function).get("_torchdynamo_disable", False)
-    vars(function)["_torchdynamo_disable"] = True
-    try:
-        yield
-    finally:
-        vars(function)["_torchdynamo_disable"] = before
 
 
 def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
@@ -39,59 +22,11 @@ def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:
     return function(*args)
 
 
-def keep_in_graphs(operator: Any) -> None:
-    """Keep calls of an operator whose result is unused."""
-    torch.fx.node.has_side_effect(operator)
-    _KEPT.append(operator)
-
-
-@contextlib.contextmanager
-def operator_kept() -> Iterator[None]:
-    """While open, the compilers below Dynamo neither drop nor refuse what was given to `keep_in_graphs`."""
-    from torch._functorch import partitioners
-    from torch.utils.checkpoint import CheckpointPolicy
-
-    def never_recompute(partition: Callable[..., Any], joint: Any, *args: Any, **kwargs: Any) -> Any:
-        for node in joint.graph.nodes:  # beside a checkpoint, this partitioner takes no other node with an effect
-            if node.op == "call_function" and node.target in _KEPT:
-                node.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-        return partition(joint, *args, **kwargs)
-
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(intercept(partitioners.default_partition, never_recompute))
-        if not hasattr(torch._library.utils, "is_impure"):  # an older Inductor ignores `has_side_effect`
-            from torch._inductor.ir import FallbackKernel
-
-            stack.enter_context(
-                intercept(FallbackKernel.has_side_effects, lambda ask, node: node.op_overload in _KEPT or ask(node))
-            )
-        yield
-
-
-@contextlib.contextmanager
-def compile_settings() -> Iterator[None]:
-    """The Dynamo settings that hooks need, held until the last of these contexts ends."""
-    from torch._dynamo import config
-
-    holder = object()
-    try:
-        _HOLDERS.append(holder)
-        for name, value in _SETTINGS.items():
-            if hasattr(config, name):  # torch 2.9 lacks the first
-                _USERS_SETTINGS.setdefault(name, getattr(config, name))
-                setattr(config, name, value)
-        yield
-    finally:
-        _HOLDERS[:] = [other for other in _HOLDERS if other is not holder]
-        while _USERS_SETTINGS and not _HOLDERS:
-            setattr(config, *_USERS_SETTINGS.popitem())
-
-
 def recompilations() -> int:
     """How often Dynamo has compiled a function again, leaving out what it would not have without a monitor."""
-    from torch._dynamo import convert_frame
-
-    counts = list(convert_frame.FRAME_COMPILE_COUNTER.items())
+    if not has_compiled():
+        return 0
+    counts = list(lookup("torch._dynamo.convert_frame:FRAME_COMPILE_COUNTER").items())
     return sum(max(0, count - 1 - extra_compilations(frame)) for frame, count in counts)
 
 

@@ -8,11 +8,6 @@ import torch
 from torch import Tensor, nn
 
 
-def takes_step_hooks(optimizer: Any) -> bool:
-    """Whether an optimizer has step hooks of its own. A wrapper may have the class, but not the state."""
-    return "_optimizer_step_pre_hooks" in vars(optimizer)
-
-
 def is_compilers_frame(frame: FrameType) -> bool:
     """Whether a frame runs the code of `torch.compile` itself."""
     return frame.f_globals.get("__name__", "").startswith(("torch._inductor.", "torch._dynamo.backends."))

@@ -1,18 +1,24 @@
 """A module's tables of hooks."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Iterator
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+from types import MethodType
 from typing import Any
 
-import torch
 from torch import nn
 
+from .patches import Patch
+from .patching import Patches
+
+KEYS = itertools.count(-1, -1)
+"""Ours are negative, and torch's never."""
 _TABLES = (
     "_forward_pre_hooks",
     "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_always_called",
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
-    "_forward_hooks_always_called",
 )
 
 
@@ -22,6 +28,7 @@ def add_hooks(module: nn.Module, key: int, before: Callable[..., None] | None, a
     `register_forward_hook` draws a new key each time, and Dynamo guards on it: separately compiled blocks
     would get a graph each. With `before`, `after` also runs when the forward raises.
     """
+    _leave_out_of_copies(module, _TABLES[0 if before is not None else 3 :])
     if before is not None:
         module._forward_pre_hooks[key] = before
         module._forward_pre_hooks_with_kwargs[key] = True
@@ -30,10 +37,17 @@ def add_hooks(module: nn.Module, key: int, before: Callable[..., None] | None, a
     module._forward_hooks_with_kwargs[key] = True
 
 
+def add_first_hook(module: nn.Module, key: int, before: Callable[..., None]) -> None:
+    """Register `before(module, args)` under a negative key, ahead of all other hooks."""
+    _leave_out_of_copies(module, _TABLES[:1])
+    module._forward_pre_hooks[key] = before
+    module._forward_pre_hooks.move_to_end(key, last=False)  # type: ignore[attr-defined]
+
+
 def run_hook_last(module: nn.Module, key: int) -> None:
     """Move our forward hook behind any that were registered later, since they may change the output."""
     if next(reversed(module._forward_hooks), key) >= 0:
-        module._forward_hooks[key] = module._forward_hooks.pop(key)
+        module._forward_hooks.move_to_end(key)  # type: ignore[attr-defined]
 
 
 def has_other_hooks(module: nn.Module) -> bool:
@@ -46,24 +60,47 @@ def is_replica(module: nn.Module | None) -> bool:
     return getattr(module, "_is_replica", False)
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether a call of this module enters Dynamo, after `torch.compile(module)` or `module.compile()`."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
 def remove_hooks(module: nn.Module, key: int) -> None:
-    """Undo `add_hooks`."""
+    """Undo `add_hooks` or `add_first_hook`."""
     for name in _TABLES:
-        getattr(module, name).pop(key, None)
+        table = getattr(module, name)
+        table.pop(key, None)
+        if not table or min(table) >= 0:
+            vars(table).pop("__reduce_ex__", None)
 
 
-def functions_that_copy_hooks() -> list[Callable[..., Any]]:
-    """Those that compile, export or store a model with whatever hooks it has."""
-    return [torch.jit._recursive.create_script_module, torch.export.export, torch.save]
+def keep_hooks_from_scripts(patches: Patches) -> None:
+    """TorchScript compiles the hooks that `values()` of a table gives. A forward pass goes by `items()`."""
+
+    def without_our_hooks(script: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        tables = [vars(module).get(name) for module in model.modules() for name in (_TABLES[0], _TABLES[3])]
+        ours = [table for table in tables if table and min(table) < 0 and "values" not in vars(table)]
+        try:
+            for table in ours:
+                vars(table)["values"] = _without_ours(table).values
+            return script(model, *args, **kwargs)
+        finally:
+            for table in ours:
+                vars(table).pop("values", None)
+
+    patches.intercept(Patch.SCRIPT, without_our_hooks)
 
 
-@contextlib.contextmanager
-def hooks_hidden(modules: Iterable[nn.Module]) -> Iterator[None]:
-    """For a while, give these modules tables without the hooks of `add_hooks`."""
-    with contextlib.ExitStack() as undo:
-        for module in modules:
-            for name in _TABLES:
-                table = vars(module)[name]
-                undo.callback(vars(module).__setitem__, name, table)
-                vars(module)[name] = type(table)((key, value) for key, value in table.items() if key >= 0)
-        yield
+def _leave_out_of_copies(module: nn.Module, names: Iterable[str]) -> None:
+    """`copy.deepcopy`, `pickle` and `torch.save` all ask the object itself, and not its class, how to rebuild it."""
+    for name in names:
+        table = getattr(module, name)
+        vars(table)["__reduce_ex__"] = MethodType(_rebuilt, table)
+
+
+def _rebuilt(table: dict[int, Any], protocol: int) -> Any:
+    return _without_ours(table).__reduce__()
+
+
+def _without_ours(table: dict[int, Any]) -> "OrderedDict[int, Any]":
+    return OrderedDict((key, value) for key, value in list(table.items()) if key >= 0)

@@ -5,14 +5,16 @@ from typing import Any
 
 import torch.distributed as dist
 
+from .private import lookup
+
 
 def default_store() -> Any:
     """The store through which the ranks met."""
-    return dist.distributed_c10d._get_default_store()
+    return lookup("torch.distributed.distributed_c10d:_get_default_store")()
 
 
 def default_timeout() -> datetime.timedelta:
     """How long the training's own collectives wait for a rank."""
-    group = dist.distributed_c10d._get_default_group()
+    group: Any = dist.group.WORLD
     options = [getattr(group._get_backend(device), "options", None) for device in group._device_types]
     return min((each._timeout for each in options if each is not None), default=datetime.timedelta(minutes=10))

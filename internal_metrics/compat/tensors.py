@@ -2,11 +2,7 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
-
-without_function_modes = torch._C.DisableTorchFunction
-"""A context in which reading a tensor's attributes calls no mode."""
 
 
 def producer(tensor: Tensor) -> Any:

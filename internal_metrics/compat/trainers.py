@@ -5,25 +5,20 @@ from collections.abc import Iterator
 from typing import Any
 
 
-def checkpoint_method(trainer: Any) -> Any:
-    """The method that writes every checkpoint, also the one after SIGTERM. None if the trainer has none."""
-    return getattr(trainer, "_save_checkpoint", None)
-
-
 def output_folder(trainer: Any) -> str:
     """Where its checkpoints go. Each trial of a hyperparameter search has a folder of its own."""
     return trainer._get_output_dir(getattr(trainer, "_trial", None))
 
 
-def loop_methods(trainer: Any, *, stock_loop: bool) -> list[Any]:
+def loop_methods(trainer: Any, *, stock_loop: bool) -> list[tuple[Any, str]]:
     """The methods that the training loop calls after `on_train_begin`. An exception that leaves one ends the run."""
     handler = trainer.callback_handler
     if stock_loop and hasattr(trainer, "_run_epoch"):
-        names, others = ["_run_epoch", "_finalize_training", "_evaluate"], [handler.on_epoch_begin]
+        names, event = ["_run_epoch", "_finalize_training", "_evaluate"], "on_epoch_begin"
     else:
         names = ["training_step", "get_batch_samples", "_maybe_log_save_evaluate", "_evaluate"]
-        others = [handler.call_event]
-    return [*(getattr(trainer, name) for name in names if hasattr(trainer, name)), *others]
+        event = "call_event"
+    return [*((trainer, name) for name in names if hasattr(trainer, name)), (handler, event)]
 
 
 @contextlib.contextmanager
@@ -35,11 +30,6 @@ def trackio_counter_kept(run: Any) -> Iterator[None]:
     finally:
         if counter is not None:
             run._next_step = counter
-
-
-def wandb_finish_method(run: Any) -> Any:
-    """The method that ends a W&B run, both for `finish()` and at the end of `with`."""
-    return getattr(run, "_finish", run.finish)
 
 
 def skip_lightning_checkpoints(trainer: Any) -> None:

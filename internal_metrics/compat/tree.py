@@ -14,19 +14,25 @@ class ModuleTree:
 
     def __init__(self, model: nn.Module) -> None:
         self._attributes = list(map(vars, model.modules()))
-        self._children = self._entries("_modules")
+        self._children, self._names = self._entries("_modules"), self._parameter_names()
+        self._lazy = list(filter(nn.parameter.is_lazy, self.parameters()))
 
     def has_changed(self) -> bool:
-        """Whether a module has been added, removed or replaced since."""
-        return self._entries("_modules") != self._children
+        """Whether a module has been added, removed or replaced since, or has other parameters, as after pruning."""
+        if self._entries("_modules") != self._children or self._parameter_names() != self._names:
+            return True
+        return not all(map(nn.parameter.is_lazy, self._lazy))
 
     def parameters(self) -> list[Any]:
         """What they hold now. A tied parameter is there once for each, and none is gathered under ZeRO-3."""
         return [parameter for parameter in self._entries("_parameters") if parameter is not None]
 
-    def _entries(self, table: str) -> list[Any]:
+    def _parameter_names(self) -> list[str]:
+        return self._entries("_parameters", "keys")
+
+    def _entries(self, table: str, part: str = "values") -> list[Any]:
         tables = filter(None, map(operator.itemgetter(table), self._attributes))
-        return list(itertools.chain.from_iterable(map(operator.methodcaller("values"), tables)))
+        return list(itertools.chain.from_iterable(map(operator.methodcaller(part), tables)))
 
 
 def with_gradient_hooks(parameters: list[Tensor]) -> list[Tensor]:

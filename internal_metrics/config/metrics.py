@@ -59,10 +59,12 @@ class MetricsConfig(_Flags):
     """The expert capacity that `drop_ratio` assumes, as a multiple of the mean load."""
     tag_prefix: str = ""
     """Put before every tag, as in "internal/"."""
+    mlflow_layers: bool = False
+    """Send MLflow each layer's tags, and not only the summaries, the run's own tags and the history."""
     strict: bool = False
     """Raise when a hook, metric, rule or sink fails. The default is to warn once and disable it."""
     adjust_dynamo: bool = True
-    """Change the few Dynamo settings that hooks need under `torch.compile`, while the monitor is open."""
+    """Change the few Dynamo settings that hooks need while `torch.compile` compiles them."""
     save_rows: bool = False
     """Write the token ids of a row that an alert or a note names beside the run file. They never reach a tracker."""
     peak_tflops: Positive | None = None

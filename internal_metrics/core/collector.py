@@ -1,4 +1,4 @@
-"""Take the metrics through the phases of a step, and pack their statistics for the reduction over ranks."""
+"""Take the metrics through the phases of a step, and pack their signals for the reduction over ranks."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,19 +11,21 @@ from ..compat.dispatch import run_unobserved
 from ..config import MetricsConfig
 from ..engines.topology import Topology
 from ..engines.training import Training
+from ..guard import Guard, contain
 from ..hooks import events
 from ..hooks.discovery.layers import Layers
-from ..hooks.faults import reraise_if_users
 from ..hooks.tracer import Interests
 from ..hooks.types import NoSoftmax, Unreadable, Wanted
 from ..metrics.base import BaseMetric, Context
 from ..metrics.custom import Metric
+from ..notices import Notices
 from ..parameters.gradients import StepGradients
 from ..parameters.table import Parameters
-from ..signals.exchange import Exchange, Label
+from ..signals.exchange import digest
 from ..signals.reduction import Reduced, Reducer
 from ..signals.statistics import Stats
-from ..signals.table import DETAILED_STEPS, Packed, Window
+from ..signals.table import Packed, StepTable
+from ..state import Phase, StepState
 from .metric_set import GAP, HANDLERS, MetricSet
 from .saved_rows import RecentRows
 
@@ -36,7 +38,7 @@ def _unobserved(method: Method) -> Method:
 
 
 class Collector:
-    """The observer of the hooks, on the training thread. Building it is a collective."""
+    """The observer of the hooks, on the training thread."""
 
     def __init__(
         self,
@@ -44,45 +46,52 @@ class Collector:
         config: MetricsConfig,
         topology: Topology,
         training: Training,
-        exchange: Exchange,
-        advise: Callable[[str, str], None],
+        state: StepState,
+        say: Notices,
         own_metrics: Sequence[Metric] = (),
         recent_rows: RecentRows | None = None,
-        rule_names: Sequence[str] = (),
     ) -> None:
-        self._exchange, self._own_metrics, self._recent_rows = exchange, own_metrics, recent_rows
+        self._own_metrics, self._recent_rows = own_metrics, recent_rows
         parameters = Parameters(training, layers, topology, config)
-        stats, window = Stats(parameters.device), Window([], parameters.device)  # until the metrics declare columns
+        stats, table = Stats(parameters.device), StepTable([], parameters.device)  # until the metrics declare signals
         gradients = StepGradients(parameters, training, topology.tensor.size)
         self.context = Context(
-            config, layers, topology, parameters, training, stats, self._guard, window, gradients, advise
+            config, layers, topology, parameters, training, stats, self._guard, table, gradients, say, state
         )
         self.metrics = MetricSet(self.context, own_metrics)
-        self.context.window = window = Window(self.metrics.columns, stats.device)
-        self._reducer = Reducer(topology, exchange, self.metrics.sizes)
-        judging = sorted(rule_names), config.alerts, config.mute, repr(config.thresholds)
-        acting = config.on_alert in ("save", "stop") and judging
-        settings = config.interval, config.on_alert == "warn", window.columns, acting
-        self._reducer.check_agreement(settings, window.maxima_in(min(config.interval, DETAILED_STEPS)))
+        self.context.table = StepTable(self.metrics.in_table, stats.device)
+        self._reducer = Reducer(topology, self.metrics.sizes)
+        training.before_update = self.before_update
         self.trained = False
         """Whether the last sampled step had gradients or an update."""
-        self._in_step = False
         self._attention_seen: set[str] = set()
 
-    def follow(self, layers: Layers, empty_window: Callable[[], None]) -> None:
+    def layout_digest(self) -> int:
+        """The same on ranks that can reduce their signals together."""
+        return digest((self._reducer.layout and self._reducer.layout.digest, self.context.table.signals))
+
+    def follow(self, layers: Layers, empty_table: Callable[[], None]) -> None:
         """Between two steps, with no record pending: build the metrics anew for a model whose modules have changed."""
-        context, old = self.context, {metric.name: metric for metric in self.metrics.all}
+        context, old, old_parameters = self.context, self.metrics, self.context.parameters
         same_blocks, context.layers = list(layers.blocks) == list(context.layers.blocks), layers
         context.parameters = Parameters(context.training, layers, context.topology, context.config)
         context.gradients = StepGradients(context.parameters, context.training, context.topology.tensor.size)
         context.gradients.device = context.stats.device
         metrics = MetricSet(context, self._own_metrics)
-        if not same_blocks or metrics.columns != self.metrics.columns:
-            empty_window()
-            context.window = Window(metrics.columns, context.stats.device)
-        for metric in metrics.all:
-            run_unobserved(metric.take_over, old[metric.name])
-        self.metrics, self._reducer = metrics, Reducer(context.topology, self._exchange, metrics.sizes)
+        if not same_blocks or metrics.in_table != old.in_table:
+            empty_table()
+            context.table = StepTable(metrics.in_table, context.stats.device)
+        for metric, before in zip(metrics.all, old.all, strict=True):
+            run_unobserved(metric.take_over, before)
+        self.metrics, self._reducer = metrics, Reducer(context.topology, metrics.sizes)
+        old.let_go()
+        vars(old_parameters).clear()
+
+    def let_go(self) -> None:
+        """The run is over. Break the reference cycles that hold the model, so that it is freed as without us."""
+        self.metrics.let_go()
+        for part in (self.context.parameters, self.context.gradients, self.context, self):
+            vars(part).clear()
 
     def interests(self) -> Interests:
         """What the hooks must capture for these metrics."""
@@ -104,12 +113,11 @@ class Collector:
         )
 
     @_unobserved
-    def begin_step(self, step: int, sampled: bool) -> None:
+    def begin_step(self) -> None:
         """Before the step's first forward pass."""
-        context, metrics = self.context, self.metrics
-        context.step, context.sampled, self._in_step = step, sampled, True
-        context.window.begin(step)
-        metrics.failures.begin_step(step, sampled)
+        context, metrics, sampled = self.context, self.metrics, self.context.sampled
+        context.table.begin(context.step)
+        metrics.failures.begin_step(context.step, sampled)
         context.training.begin_step()
         if sampled:
             context.parameters.refresh()
@@ -130,8 +138,10 @@ class Collector:
             self._for_gradients(self.context.training.model_returned, event.outputs, self.context.parameters.tensors)
         elif isinstance(event, events.AttentionEvent):
             self._attention_seen.add(event.layer)
-        elif self._recent_rows is not None and isinstance(event, events.MicroBatchEvent):
-            self._recent_rows.keep(self.context.step, event)
+        elif isinstance(event, events.MicroBatchEvent):
+            self.context.state.enter(Phase.PASSES)
+            if self._recent_rows is not None:
+                self._recent_rows.keep(self.context.step, event)
         for metric in metrics.running(metrics.listening(type(event), event.layer)):
             metrics.guard(metric, event.layer, getattr(metric, HANDLERS[type(event)]), event)
 
@@ -149,10 +159,15 @@ class Collector:
     def gradients_final(self) -> None:
         """Backward has ended, and neither clipping nor the optimizer has run."""
         self.context.training.gradients_were_read()
-        readers = self.metrics.running(self.metrics.gradient_readers) if self._in_step else []
+        readers = self.metrics.running(self.metrics.gradient_readers) if self.context.state.measuring else []
         if readers and self._for_gradients(self.context.gradients.read):
             for metric in readers:
                 self.metrics.guard(metric, "", metric.gradients_final)
+
+    def before_update(self, optimizer: Any) -> None:
+        """The gradients are read and clipped, and an optimizer is about to apply them."""
+        for metric in self.metrics.running(self.metrics.update_readers):
+            self.metrics.guard(metric, "", run_unobserved, metric.before_update, optimizer)
 
     @_unobserved
     def put_off_gradients(self) -> bool:
@@ -174,7 +189,7 @@ class Collector:
         self.metrics.note_failure(self.metrics.running(self.metrics.gradient_readers), "", error)
 
     @_unobserved
-    def end_step(self, logged: Mapping[str, Tensor | float]) -> None:
+    def end_step(self) -> None:
         """After the optimizer."""
         context, gradients = self.context, self.context.gradients
         if gradients.is_waiting:  # neither clipping nor an optimizer came, or they are compiled
@@ -185,15 +200,12 @@ class Collector:
         for metric in self.metrics.running(self.metrics.all):
             self.metrics.guard(metric, "", metric.end_step)
         self.release()
-        rate = context.training.learning_rate
-        context.window.log({**({} if rate is None else {"lr": rate}), **logged})
-        self.commit_row()
+        self.commit_row(context.training.learning_rate)
 
-    def skip_step(self, step: int, sampled: bool, reason: str, *, trained: bool) -> None:
+    def skip_step(self, reason: str, *, trained: bool) -> None:
         """In place of `end_step`: this rank has nothing of the step, so no rank will report it."""
-        context, metrics = self.context, self.metrics
-        context.step, context.sampled = step, sampled
-        context.window.begin(step)
+        context, metrics, sampled = self.context, self.metrics, self.context.sampled
+        context.table.begin(context.step)
         context.clock.skip_wait()
         if sampled:
             context.stats = Stats(context.stats.device)
@@ -202,57 +214,54 @@ class Collector:
             metrics.mark_gap(metric, "")
             if trained:
                 metric.lost_events()
-        self.commit_row(metrics.with_columns)
+        self.commit_row(None, metrics.table_names)
 
     @_unobserved
-    def commit_row(self, incomplete: Iterable[BaseMetric] = ()) -> None:
-        """Add what is known of the step to the window."""
+    def commit_row(self, learning_rate: Tensor | float | None, incomplete: Iterable[BaseMetric] = ()) -> None:
+        """Add what is known of the step to the table."""
         disabled = self.metrics.failures.disabled
-        failed = [metric for metric in self.metrics.with_columns if (metric, "") in disabled] if disabled else []
+        failed = [metric for metric in self.metrics.table_names if (metric, "") in disabled] if disabled else []
         for metric in (*incomplete, *failed):
-            self.context.window.put(f"{metric.name}/{GAP}", 1)
-        self.context.window.commit()
+            self.context.table.put(f"{metric.name}/{GAP}", 1)
+        self.context.table.commit(learning_rate)
 
     @_unobserved
-    def reduce(self, label: Label) -> Reduced:
-        """A sampled step's statistics, and the window. Every rank makes the same collectives, whatever has failed."""
+    def reduce(self) -> Reduced:
+        """A sampled step's signals, and the table, which is then empty. The layout is the same whatever has failed."""
         for metric, layer in list(self.metrics.failures.disabled):
             self.metrics.mark_gap(metric, layer)
         self._drop_oversized()
-        return self._reducer.reduce(self.context.stats, self._take_window(), label)
+        packed = self._pack_table()
+        self.context.table.clear()
+        return self._reducer.reduce(self.context.stats, packed)
 
     @_unobserved
-    def reduce_window(self, label: Label | None) -> Reduced:
-        """The steps since the last reduction: between samples, or with no `label` for this rank alone."""
-        return self._reducer.reduce(None, self._take_window(), label)
+    def copy_table(self) -> Reduced:
+        """The steps since the last sample. They also stay, since other ranks may not be asking for theirs."""
+        return self._reducer.reduce(None, self._pack_table())
 
     def release(self) -> None:
         """The step is over or abandoned."""
-        self._in_step = False
         self.context.training.release()
         self.context.gradients.release()
         for metric in self.metrics.all:
             try:
                 metric.release()
             except Exception as error:
-                self.metrics.note_failure([metric], "", error)
+                contain(error, functools.partial(self.metrics.note_failure, [metric], ""))
 
     @_unobserved
     def state_dict(self) -> dict[str, Any]:
         """The metrics' entries in the monitor's state."""
         state: dict[str, Any] = {}
         for metric in self.metrics.all:
-            try:
-                state |= metric.state_dict(self._reducer.total)
-            except Exception as error:
-                reraise_if_users(error)
-                self.metrics.disable([metric], "", error, self.context.step)
+            with Guard(functools.partial(self.metrics.disable, [metric], "", step=self.context.state.done)):
+                state |= metric.state_dict()
         return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from the monitor's state."""
-        self.context.steps_done = state["step"]
-        self.context.window.clear()
+        self.context.table.clear()
         self.context.clock.skip_wait()
         for metric in self.metrics.all:
             metric.load_state_dict(state)
@@ -271,23 +280,21 @@ class Collector:
         context = self.context
         context.parameters.refresh(force=True)  # so that each metric plans anew
         context.stats, context.gradients.device = Stats(device), device
-        context.window.move_to(device)
+        context.table.move_to(device)
 
     def _for_gradients(self, function: Callable[..., None], *args: Any) -> bool:
         """Call a function that all readers of the gradients depend on. False if it failed."""
-        try:
+        with Guard(self.lose_gradients):
             function(*args)
-        except Exception as error:
-            self.lose_gradients(error)
-            return False
-        return True
+            return True
+        return False
 
-    def _take_window(self) -> Packed:
+    def _pack_table(self) -> Packed:
         # To act together, all ranks need the same step times, and such a step waits for its record anyway.
-        return self.context.window.take(wait=self.context.config.on_alert != "warn")
+        return self.context.table.pack(wait=self.context.config.on_alert != "warn")
 
     def _drop_oversized(self) -> None:
-        """The ranks agreed on each statistic's room at set-up, so a longer one cannot be sent."""
+        """The ranks agreed on each signal's room at set-up, so a longer one cannot be sent."""
         stats, by_name = self.context.stats, {metric.name: metric for metric in self.metrics.all}
         for key, size in stats.sizes().items():
             if not self._reducer.fits(key, size):

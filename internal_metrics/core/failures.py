@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 
-from ..hooks.faults import is_transient
+from ..guard import described, is_transient
 from ..metrics.base import BaseMetric
 
 Place = tuple[BaseMetric, str]
@@ -43,7 +43,7 @@ class Failures:
 
     def disable(self, metrics: list[BaseMetric], layer: str, error: BaseException, step: int) -> None:
         """Note a failure, and warn of it once."""
-        described, passing = f"{type(error).__name__}: {error}", is_transient(error)
+        cause, passing = described(error), is_transient(error)
         outcome = "will be tried again" if passing else "was disabled"
         for metric in metrics:
             place = metric, "" if metric.fails_as_a_whole else layer
@@ -52,11 +52,11 @@ class Failures:
                 self._in_a_row[place] += 1
             elif not passing:
                 self._retry_at.pop(place, None)
-            self.disabled[place] = f"it failed at step {step} and {outcome} ({described})"
+            self.disabled[place] = f"it failed at step {step} and {outcome} ({cause})"
         if metrics:
             names = ", ".join(dict.fromkeys(name for m in metrics for name in m.enabled_flags or [m.name]))
             self._advise(
-                f"{names} failed{f' on {layer}' if layer else ''} ({described}) and {outcome.replace('was', 'is')}. "
+                f"{names} failed{f' on {layer}' if layer else ''} ({cause}) and {outcome.replace('was', 'is')}. "
                 "Training goes on; coverage() lists what is missing, and strict=True raises instead",
                 f"{metrics[0].name} {type(error)}",
             )

@@ -1,16 +1,13 @@
 """The numbers that the user and the trainer log."""
 
 import numbers
-from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..compat.dispatch import run_unobserved
 from ..hooks.channel import local
-from ..metrics.history import mean
 
 
 def as_number(value: Any) -> Tensor | float | None:
@@ -46,19 +43,17 @@ def check_number(name: str, value: Any) -> None:
     raise TypeError(f"log({name!r}, ...) takes one real number, or a tensor with one element, not {value!r:.60}.")
 
 
-class Logbook:
-    """One step's logged numbers. Several under one name give their mean."""
+class LoggedNames:
+    """A trainer's number is passed over if the history has one of that name, be it ours or the user's."""
 
     def __init__(self, trainer_names: set[str]) -> None:
         self._trainer_names = trainer_names
         self._own_names = {"step", "loss", "lr", "grad_norm", "tokens", "seconds", "wait_seconds"}
-        self._values: dict[str, list[Tensor | float]] = defaultdict(list)
 
-    def add(self, name: str, number: Tensor | float) -> None:
-        """A number of the user's."""
+    def claim(self, name: str) -> None:
+        """The user logs under this name."""
         self._own_names.add(name)
         self._trainer_names.discard(name)
-        self._values[name].append(number)
 
     def from_trainer(self, values: Mapping[str, Any]) -> dict[str, Tensor | float]:
         """Those of a trainer's numbers that add to ours and the user's."""
@@ -66,12 +61,3 @@ class Logbook:
         numbers = {str(name): number for name, number in further.items() if number is not None}
         self._trainer_names.update(numbers)
         return numbers
-
-    def take(self, device: torch.device) -> dict[str, Tensor | float]:
-        """The step's means. The next step starts empty."""
-        values, self._values = self._values, defaultdict(list)
-        return {name: run_unobserved(mean, numbers, device) for name, numbers in values.items()}
-
-    def clear(self) -> None:
-        """Drop the step's numbers."""
-        self._values.clear()

@@ -1,5 +1,6 @@
 """A run's metrics: which there are, what room they need, which events they get, and what a failure costs."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from ..checks.pace import RankPace
 from ..checks.packing import PackedDocuments
 from ..checks.ranges import Ranges
 from ..checks.replicas import ReplicaCheck
+from ..guard import contain
 from ..hooks import events
-from ..hooks.faults import reraise_if_users
 from ..hooks.types import Unreadable
 from ..metrics.activations import Activations, OutputLogits
 from ..metrics.attention import Attention
@@ -30,8 +31,7 @@ from ..metrics.throughput import Throughput
 from ..metrics.tokens import Tokens
 from ..metrics.updates import Updates
 from ..metrics.weights import Weights
-from ..signals.statistics import Key, Merge
-from ..signals.table import Column
+from ..signals.signal import Key, Reduce, Signal, When
 from .failures import Failures
 
 METRICS: list[type[BaseMetric]] = [
@@ -78,7 +78,7 @@ HANDLERS: dict[type, str] = {
 }
 """A metric gets the events for which it has a method. Only those that some metric gets are captured."""
 GAP = "(gap)"
-"""The statistic that marks a layer as incomplete on some rank, and the column that so marks a step."""
+"""The signal that marks a layer, or a step of the table, as incomplete on some rank."""
 _ANY_LAYER = "*"
 
 
@@ -90,16 +90,20 @@ class MetricSet:
         enabled = [cls for cls in METRICS if any(getattr(context.config, flag) for flag in cls.flags)]
         self.all = [cls(context) for cls in enabled] + [wrap_metric(context, metric) for metric in own]
         self.sizes: dict[Key, int] = {}
-        self.columns: list[Column] = []
-        self.with_columns: list[BaseMetric] = []
+        """Of the sampled signals."""
+        self.in_table: list[Signal] = []
+        self.table_names: dict[BaseMetric, list[str]] = {}
+        """Those that every step has, with their metric's name before them, and each metric's own names for them."""
         for metric in self.all:
-            slots = list(metric.slots())
-            self.sizes |= {Key(metric.name, slot.layer, slot.name, slot.merge): slot.size for slot in slots}
-            self.sizes |= {_gap(metric, layer): 1 for layer in ("", _ANY_LAYER, *(slot.layer for slot in slots))}
-            if columns := list(metric.columns()):
-                columns.append(Column(GAP, Merge.MAX))
-                self.columns += [column._replace(name=f"{metric.name}/{column.name}") for column in columns]
-                self.with_columns.append(metric)
+            signals = list(metric.signals())
+            sampled = [signal for signal in signals if signal.when is When.SAMPLED]
+            self.sizes |= {Key(metric.name, each.layer, each.name, each.reduce): each.size for each in sampled}
+            self.sizes |= {_gap(metric, layer): 1 for layer in ("", _ANY_LAYER, *(each.layer for each in sampled))}
+            if others := [signal for signal in signals if signal.when is not When.SAMPLED]:
+                others.append(Signal(GAP, Reduce.MAX, When.EVERY_STEP))
+                self.in_table += [signal._replace(name=f"{metric.name}/{signal.name}") for signal in others]
+                self.table_names[metric] = [name for signal in others for name in signal.names_of_results]
+        self.update_readers = [m for m in self.all if type(m).before_update is not BaseMetric.before_update]
         self.gradient_readers = [
             m for m in self.all if m.reads_gradients or type(m).gradients_final is not BaseMetric.gradients_final
         ]
@@ -125,11 +129,10 @@ class MetricSet:
             try:
                 function(*args)
             except Exception as error:
-                self.note_failure([metric], layer, error)
+                contain(error, functools.partial(self.note_failure, [metric], layer))
 
     def note_failure(self, metrics: list[BaseMetric], layer: str, error: Exception) -> None:
         """On the training thread: these metrics have nothing for a layer in this step."""
-        reraise_if_users(error)
         if isinstance(error, Unreadable):
             self.failures.unreadable |= {(metric, layer): str(error) for metric in metrics}
         else:
@@ -144,6 +147,11 @@ class MetricSet:
             raise error
         self.failures.disable(metrics, layer, error, step)
 
+    def let_go(self) -> None:
+        """They have served. Many refer to themselves, and would hold the model until a full garbage collection."""
+        for metric in self.all:
+            vars(metric).clear()
+
     def mark_gap(self, metric: BaseMetric, layer: str) -> None:
         """Have every rank leave a layer out of this step's record."""
         key = _gap(metric, layer)
@@ -151,4 +159,4 @@ class MetricSet:
 
 
 def _gap(metric: BaseMetric, layer: str) -> Key:
-    return Key(metric.name, layer, GAP, Merge.MAX)
+    return Key(metric.name, layer, GAP, Reduce.MAX)

@@ -12,7 +12,7 @@ _MOST_HELD = 1024
 
 
 class NormCheck:
-    """Either number of a step may come first. It lives on the recorder's thread, since it waits for the device."""
+    """Either number of a step may come first. It lives on our own thread, since it waits for the device."""
 
     def __init__(self, advise: Callable[[str, str], None]) -> None:
         self._advise = advise

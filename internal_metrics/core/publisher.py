@@ -1,139 +1,118 @@
-"""Take reduced steps through the exchange and the assembler to the recorder, and keep the alerts for `on_alert`."""
+"""On our own thread: take each handover through the exchange and the assembler to the recorder."""
 
-import functools
-from collections.abc import Callable, Mapping
+import threading
 
 import torch
 
+from ..catalog import Catalog
+from ..config import MetricsConfig
 from ..engines.topology import Topology
-from ..hooks.faults import reraise_if_users
+from ..guard import Guard, Scope, described
+from ..notices import Notices
 from ..record import Alert, StepRecord
-from ..signals.exchange import HISTORY, Exchange, Label, Mismatch, OutOfStep
-from ..signals.reduction import Reduced
-from ..signals.statistics import Key
-from ..signals.table import Row
-from .assembler import Assembler
-from .collector import Collector
+from ..signals.exchange import Declined, Exchange, Mismatch, OutOfStep
+from ..signals.signal import Key
+from ..steps import Step
+from .assembler import Assembler, Handover, read_steps, step_facts
 from .coverage import Coverage
-from .failures import Place
-from .guards import contained
-from .health import Health, described
 from .norm_check import NormCheck
 from .recorder import Recorder
-from .side_files import SideFiles
-from .step_count import StepCount
 
 
 class Publisher:
-    """Its public methods belong to the training thread. All but `submit` need the recorder to have nothing pending."""
+    """The training thread may read what this has made while it holds `lock`, which is free during an exchange."""
 
     def __init__(
         self,
-        collector: Collector,
-        assembler: Assembler,
-        recorder: Recorder,
-        coverage: Coverage,
-        side_files: SideFiles,
-        exchange: Exchange,
+        config: MetricsConfig,
         topology: Topology,
-        count: StepCount,
-        health: Health,
+        catalog: Catalog,
+        exchange: Exchange,
+        recorder: Recorder,
+        say: Notices,
+        report: Scope,
     ) -> None:
-        self._collector, self._assembler, self._recorder, self._coverage = collector, assembler, recorder, coverage
-        self._side_files, self._exchange, self._topology, self._count = side_files, exchange, topology, count
-        self._config, self._health, self.report = collector.context.config, health, health.report
-        self.norms = NormCheck(health.advise)
-        self._alerts: list[Alert] = []  # that `on_alert` has yet to hear of
-        self._may_act = True
+        self._config, self._topology, self._exchange, self._recorder = config, topology, exchange, recorder
+        self._assembler, self._report = Assembler(catalog), report
+        self.coverage = Coverage(self._assembler, recorder.sinks, config, say, is_pipeline=topology.pipeline.size > 1)
+        self.norms, self.lock = NormCheck(say), threading.RLock()
+        self.forget(0)
 
-    def submit(self, label: Label, reduced: Reduced | None, *, ran_the_model: bool) -> None:
-        """Have a sampled step's record made on the recorder's thread."""
-        unreadable = dict(self._collector.metrics.failures.unreadable)  # the next step may begin before the record
-        judged = ran_the_model and self._topology.rank == 0
-        warn = self._assembler.absence_warner(unreadable, trained=self._collector.trained) if judged else None
-        self._recorder.submit(functools.partial(self._publish, label, reduced, unreadable, warn))
-
-    def take_alerts(self) -> list[Alert]:
-        """The alerts that all ranks can act on now."""
-        alerts, self._alerts = (self._alerts, []) if self._may_act else ([], self._alerts)
-        return alerts
-
-    def forget(self) -> None:
+    def forget(self, steps_done: int) -> None:
         """Drop what is known of the steps so far."""
-        self._alerts = []
+        self.read_up_to = steps_done
+        """The latest step that has been reduced over all ranks."""
+        self.alerts: list[Alert] = []
+        """Those that `on_alert` has yet to hear of."""
+        self.may_act_at = 0
+        """The latest sampled step that no rank ended late."""
         self._recorder.forget()
 
-    def hold_window(self) -> None:
-        """Reduce and judge the steps since the last sample, on the training thread."""
-        if self._collector.context.window and not self._exchange.failure:
-            label = Label(HISTORY, self._count.done)
-            reduced = self._reduce_window(label)
-            if (values := self._read(label, reduced)) is not None:
-                steps = self._assembler.read_steps(values[1])
+    def publish(self, handover: Handover) -> None:
+        """Make a sampled step's record."""
+        assert handover.label is not None
+        if (read := self._read(handover)) is None:
+            return
+        (signals, rows, is_late), step = read, handover.label.step
+        with self.lock:
+            new = self._new_steps(handover, rows)
+            record, facts = self._assembler.assemble(handover, step, signals, [*self._recorder.unrecorded, *new])
+            self.norms.add_ours(facts.steps)
+            self._recorder.publish(record, facts, lambda prefixed: self._follow_coverage(handover, prefixed))
+            if self._config.on_alert != "warn" and self._recorder.latest is not None:
+                self.alerts = [*self.alerts, *self._recorder.latest["alerts"]]
+                self.may_act_at = self.may_act_at if is_late else step
+            if handover.ran_the_model and self._topology.rank == 0:
+                self.coverage.warn_of_idle_flags(handover, record)
+
+    def hold(self, handover: Handover) -> None:
+        """Judge the steps since the last sample and write their history, if all ranks ask for that."""
+        if (read := self._read(handover)) is not None:
+            with self.lock:
+                steps = self._new_steps(handover, read[1])
                 self.norms.add_ours(steps)
                 self._recorder.hold(steps)
 
-    def finish(self, error: bool) -> list[Alert]:
-        """Judge and write the steps since the last sample, from what this rank knows. Gives the alerts left."""
-        collector, topology = self._collector, self._topology
-        try:
-            completed = len(collector.context.window)
-            if self._count.raised and not self._exchange.failure:
-                collector.commit_row()
-            steps = self._assembler.read_steps(
-                collector.reduce_window(None).read()[1] if collector.context.window else []
-            )
-            facts = self._assembler.step_facts([step.as_seen_by_one_of(topology.stage_ranks) for step in steps])
-            found, last = self._recorder.finish(
-                self._count.done, facts, completed=completed, alone=topology.world > 1, error=error
-            )
-            if topology.rank and steps:
-                self._side_files.save_window(last)
-        except Exception as failure:  # after a CUDA error, say, which must not hide the run's own exception
-            reraise_if_users(failure)
-            if self._config.strict and not error:
-                raise
-            self._health.advise(f"the last steps were lost ({described(failure)})")
-            return self._alerts
-        return [*self._alerts, *found]
+    def finish(self, handover: Handover, done: int, *, error: bool) -> tuple[list[Alert], list[Step]]:
+        """Judge and write the steps that were never reduced, from what this rank knows.
 
-    def _publish(
-        self,
-        label: Label,
-        reduced: Reduced | None,
-        unreadable: Mapping[Place, str],
-        warn: Callable[[StepRecord], None] | None,
-    ) -> None:
-        """On the recorder's thread. `warn` is for the flags that gave nothing."""
-        self._may_act = False
-        with self._health.in_step_with_others(f"step {label.step}"):
-            values = self._read(label, reduced)
-        if values is not None and reduced is not None:
-            steps = [*self._recorder.unrecorded, *self._assembler.read_steps(values[1])]
-            record, facts = self._assembler.assemble(label.step, values[0], steps)
-            self.norms.add_ours(facts.steps)
-            self._recorder.publish(record, facts, functools.partial(self._follow_coverage, unreadable))
-            if self._config.on_alert != "warn" and self._recorder.latest is not None:
-                self._alerts, self._may_act = [*self._alerts, *self._recorder.latest["alerts"]], not reduced.is_late
-            if warn is not None:
-                warn(record)
+        Gives the alerts that are left, and the last steps if other ranks do not have them.
+        """
+        assert handover.reduced is not None
+        own = self._new_steps(handover, handover.reduced.read(self._exchange, None)[1])
+        facts = step_facts(handover, [step.as_seen_by_one_of(self._topology.stage_ranks) for step in own])
+        completed, alone = sum(step.number <= done for step in own), self._topology.world > 1
+        found, last = self._recorder.finish(done, facts, completed=completed, alone=alone, error=error)
+        return [*self.alerts, *found], last if own else []
 
-    def _read(self, label: Label, reduced: Reduced | None) -> tuple[dict[Key, list[float]], list[Row]] | None:
-        """Exchange with the other ranks. Without `reduced`, tell them that we have nothing."""
+    def _new_steps(self, handover: Handover, rows: list[Step]) -> list[Step]:
+        """Steps that `hold` has read come again, perhaps with numbers that the trainer has logged since."""
+        held = {step.number: step.logged for step in self._recorder.unrecorded}
+        for row in (row for row in rows if row.number in held and row.logged != held[row.number]):
+            self._recorder.amend(row.number, row.logged)
+        new = [row for row in rows if row.number > self.read_up_to]
+        self.read_up_to = max([self.read_up_to, *(row.number for row in new[-1:])])
+        return read_steps(handover.metrics, new)
+
+    def _read(self, handover: Handover) -> tuple[dict[Key, list[float]], list[Step], bool] | None:
+        """Exchange with the other ranks, who may be waiting. If that fails we hang up, which ends their wait."""
+        label, exchange = handover.label, self._exchange
+        assert label is not None
         try:
-            if reduced is not None:
-                return reduced.read()
-            self._exchange.reduce(label, *torch.zeros(2, 0, dtype=torch.float64, device="cpu"))
-        except OutOfStep:
-            self._health.warn_if_disabled()
+            if handover.reduced is not None:
+                return handover.reduced.read(exchange, label)
+            if exchange.world > 1:
+                exchange.reduce(label, *torch.zeros(2, 0, dtype=torch.float64, device="cpu"))
+        except (OutOfStep, Declined):
+            pass  # the training thread tells the user
         except Mismatch as mismatch:
-            self.report(mismatch)
+            self._report(mismatch)
+        except BaseException as error:
+            if exchange.world > 1:
+                exchange.fail(f"rank {exchange.rank} failed at step {label.step} ({described(error)})")
+            raise
         return None
 
-    @contained
-    def _reduce_window(self, label: Label) -> Reduced:
-        return self._collector.reduce_window(label)
-
-    @contained
-    def _follow_coverage(self, unreadable: Mapping[Place, str], record: StepRecord) -> None:
-        self._coverage.follow(record, unreadable)
+    def _follow_coverage(self, handover: Handover, record: StepRecord) -> None:
+        with Guard(self._report):
+            self.coverage.follow(handover, record)

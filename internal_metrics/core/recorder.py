@@ -1,31 +1,25 @@
-"""Everything after the reduction, on a thread of its own: the record, its alerts, and the hand-over to sinks."""
+"""A record's alerts and history, and its hand-over to the sinks."""
 
 import dataclasses
 import logging
-import warnings
-from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 from ..alerts import AlertEngine, RuleFunction, StepFacts
 from ..catalog import Catalog
 from ..config import MetricsConfig
+from ..notices import Notices
 from ..record import NO_VALUE, Alert, StepRecord
 from ..signals.table import MOST_STEPS
 from ..sinks.group import SinkGroup
 from ..steps import Step
-from .step_details import FlightRecorder
+from .step_details import StepDetails
 
-_MOST_PENDING = 64
 logger = logging.getLogger("internal_metrics")
 
 
 class Recorder:
-    """Records are made in the order of their steps, and every rank makes the same ones.
-
-    `submit` and `collect` belong to the training thread. It may call the others only when nothing is pending.
-    """
+    """Records come in the order of their steps, and every rank makes the same ones. It holds no model."""
 
     def __init__(
         self,
@@ -35,12 +29,11 @@ class Recorder:
         catalog: Catalog | None = None,
         rules: Iterable[RuleFunction] = (),
         save_rows: Callable[[list[Alert]], None] | None = None,
+        say: Notices | None = None,
     ) -> None:
-        self.sinks, self.alerts = sinks, AlertEngine(config, rules, catalog)
+        self.sinks, self.alerts = sinks, AlertEngine(config, rules, catalog, say)
         self._config, self._is_main_rank, self._save_rows = config, is_main_rank, save_rows
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="internal-metrics-records")
-        self._pending: deque[Future[None]] = deque()
-        self._warned = self._loss_scaled = False
+        self._loss_scaled = False
         self.forget()
 
     def forget(self) -> None:
@@ -48,28 +41,7 @@ class Recorder:
         self.latest: StepRecord | None = None
         self.unrecorded: list[Step] = []
         """Steps that were reduced for a checkpoint, and that the next record will hold."""
-        self._flight = FlightRecorder()
-
-    def submit(self, task: Callable[[], None]) -> None:
-        """Queue work for the thread."""
-        self._pending.append(self._thread.submit(task))
-
-    def keep_up(self) -> None:
-        """Wait if the thread is far behind, and surface what has gone wrong on it."""
-        self.collect(_MOST_PENDING)
-
-    def collect(self, leaving: int = 0) -> None:
-        """Wait until no more than `leaving` tasks are pending, and surface what went wrong with the others."""
-        while self._pending and (len(self._pending) > leaving or self._pending[0].done()):
-            error = self._pending[0].exception()  # a signal may end this wait, and the task is then still pending
-            self._pending.popleft()
-            if error is not None and self._config.strict:
-                raise error
-            if error is not None and not self._warned:
-                self._warned = True
-                warnings.warn(f"internal-metrics: a record was lost ({type(error).__name__}: {error}).", stacklevel=2)
-        self.alerts.raise_pending()
-        self.sinks.raise_pending()
+        self._details = StepDetails()
 
     def publish(
         self, record: StepRecord, facts: StepFacts, first: Callable[[StepRecord], object] | None = None
@@ -102,14 +74,14 @@ class Recorder:
     def amend(self, number: int, values: Mapping[str, Any]) -> None:
         """Add a trainer's numbers to a step that has been reduced. This waits for the device."""
         step = Step(number, logged={name: float(value) for name, value in values.items()})
-        if self.unrecorded and self.unrecorded[-1].number == number:
-            self.unrecorded[-1].logged.update(step.logged)
+        for held in (held for held in self.unrecorded if held.number == number):
+            held.logged.update(step.logged)
         self._write_history([step])
 
     def finish(
         self, number: int, facts: StepFacts, *, completed: int, alone: bool, error: bool
     ) -> tuple[list[Alert], list[Step]]:
-        """The run is over after step `number`. Gives its last alerts, and the flight recorder's last steps.
+        """The run is over after step `number`. Gives its last alerts, and the last steps' details.
 
         `facts.steps` were never reduced, and the first `completed` of them did not raise. With `alone`, other ranks
         have steps of their own, so only a NaN and this rank's logged numbers are known to hold for the run.
@@ -131,15 +103,9 @@ class Recorder:
             if alert["step"] in only_here:
                 logger.warning("internal-metrics: %s", alert["message"])
         around = self._explain([*self.unrecorded, *own], alerts, notes, warn=self._is_main_rank)
-        if window := self._flight.last():
+        if window := self._details.last():
             self.sinks.write_window("error" if error else "end", window)
         return alerts, sorted([*window, *around], key=lambda step: step.number)
-
-    def close(self) -> None:
-        """Finish what is pending, and close the sinks."""
-        self._thread.shutdown()
-        self.sinks.close()
-        self.collect()
 
     def _write_history(self, steps: Sequence[Step]) -> None:
         if self._config.history and any(step.history or step.logged for step in steps):
@@ -148,7 +114,7 @@ class Recorder:
     def _explain(self, steps: Sequence[Step], alerts: list[Alert], notes: list[Alert], *, warn: bool) -> list[Step]:
         for alert in alerts if warn else ():
             logger.warning("internal-metrics: %s", alert["message"])
-        if around := self._flight.add(steps, [*alerts, *notes]):
+        if around := self._details.add(steps, [*alerts, *notes]):
             self.sinks.write_window("alert", around)
         if self._save_rows is not None:
             self._save_rows([*alerts, *notes])

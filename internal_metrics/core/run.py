@@ -1,347 +1,352 @@
-"""One monitored run: takes the hooks, the collector and the recorder through each step, and contains their failures."""
+"""One monitored run: its set-up, its steps and its end, and what a failure of ours costs at each."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..alerts import RuleFunction
-from ..compat.tree import ModuleTree
 from ..config import MetricsConfig
-from ..engines.topology import Topology
-from ..engines.training import Training
-from ..hooks.cuda_graphs import before_each_capture
-from ..hooks.discovery.layers import Layers, find_layers
+from ..guard import Guard, described, is_refusal
 from ..hooks.events import LossEvent
-from ..hooks.faults import reraise_if_users
-from ..hooks.tracer import Tracer
-from ..metrics.custom import Metric, catalog_of
-from ..record import Alert, Sink
-from ..signals.exchange import Exchange, Label
-from ..signals.reduction import Reduced
-from ..sinks.group import SinkGroup
-from .assembler import Assembler
-from .collector import Collector
-from .coverage import Coverage
-from .description import Description
-from .guards import contained, essential
-from .health import Health, described
-from .logged import Logbook, as_number
-from .publisher import Publisher
+from ..notices import Notices
+from ..record import Alert
+from ..signals.exchange import Exchange
+from ..state import Phase, StepState
+from .logged import as_number
+from .parts import Parts
 from .recorder import Recorder
-from .replays import ReplayCheck
-from .side_files import SideFiles
-from .startup import check_layers
 from .step_count import StepCount
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+
+def _while_live(method: Callable[Concatenate["Run", Arguments], Result]) -> Callable[..., Result | None]:
+    """A method that does nothing unless the run is live, and whose failure costs only what it would have done."""
+
+    @functools.wraps(method)
+    def call(run: "Run", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result | None:
+        if run.is_live:
+            with Guard(run.report):
+                return method(run, *args, **kwargs)
+        return None
+
+    return call
 
 
 class Run:
-    """What a `Monitor` does once its arguments are checked. Building it is a collective.
+    """What a `Monitor` does once its arguments are checked. Its methods belong to the training thread.
 
-    A failure in a step's own machinery costs that step's values. `Health` has those that cost the whole run.
+    It is live from a set-up that succeeded until `close()`, except in a forked child. Otherwise it only counts steps.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        config: MetricsConfig,
-        training: Training,
-        topology: Topology,
-        sinks: Sequence[Sink],
-        metrics: Sequence[Metric],
-        rules: Sequence[RuleFunction],
-    ) -> None:
-        self._model, self._config, self._training, self._topology = model, config, training, topology
-        self.count, self.is_main_rank = StepCount(config.interval), topology.rank == 0
+    def __init__(self, config: MetricsConfig) -> None:
+        self.config, self.state, self.say = config, StepState(), Notices()
+        self.count, self.exchange = StepCount(self.state, config.interval), Exchange()
+        self.is_live = False
+        self.recorder: Recorder | None = None
+        self.parts = Parts(config, self.state, self.exchange, self.say, self.report)
         self._failure: str | None = None  # of the open step
-        self._clock_restarted = self._saw_forward = False
-        self._exchange = Exchange()
-        self._health = health = Health(self._exchange, topology, self.count, self._detach, strict=config.strict)
-        self.advise, self.report = health.advise, health.report
-        self._exchange.connect()
-        if self.disabled:  # set up as one rank, so that no collective is tried
-            topology = Topology()
-        layers, self._tree = find_layers(model), ModuleTree(model)
-        names_of_all_stages = check_layers(layers, config, topology)
-        side_files = SideFiles(sinks, self._topology.rank, config.save_rows)
-        rows, names = side_files.recent_rows, [rule.__name__ for rule in rules]
-        self.collector = Collector(
-            layers, config, topology, training, self._exchange, self.advise, metrics, rows, names
-        )
-        catalog = catalog_of(metrics, config.tag_prefix)
-        assembler = Assembler(self.collector, catalog, self.advise)
-        # A pipeline's trainer may keep its loggers on the last stage. Every rank makes the same records.
-        written = [sink for sink in sinks if self.is_main_rank or getattr(sink, "on_any_rank", False)]
-        group = SinkGroup(written, strict=config.strict, catalog=catalog)
-        self.recorder = Recorder(config, group, self.is_main_rank, catalog, rules, side_files.save_rows)
-        self.coverage = Coverage(assembler, group, config.tag_prefix)
-        self._description = Description(self.collector, group, names_of_all_stages)
-        self._publisher = Publisher(
-            self.collector,
-            assembler,
-            self.recorder,
-            self.coverage,
-            side_files,
-            self._exchange,
-            self._topology,
-            self.count,
-            health,
-        )
-        self._logbook = Logbook(catalog.trainer_names)
-        self._hook(layers)
-        self._patches = contextlib.ExitStack()
-        self._patches.enter_context(before_each_capture(lambda: self.finish_pending(flush=False)))
-        training.on_update_outside = self._count_raised_step
-        self._detach_if_disabled()
+        self._began = 0.0
 
-    @property
-    def disabled(self) -> str | None:
-        """Why nothing more is measured in this run."""
-        return self._exchange.failure
+    def set_up(self, *arguments: Any) -> None:
+        """As `Parts.build`. Unless it succeeds, nothing is left on the model or in torch."""
+        try:
+            with Guard(self._refuse_or_stay_off):
+                self.parts.build(*arguments)
+                self.parts.training.on_update_outside, self.recorder = self._count_raised_step, self.parts.recorder
+                self.is_live = True
+        finally:
+            if not self.is_live:
+                self.parts.tear_down()
+        self._detach_if_stopped()
 
-    @essential
+    def report(self, error: Exception) -> None:
+        """The scope of a failure that costs some values. Any thread may call it."""
+        if self.config.strict:
+            raise error
+        self.say(
+            f"the monitor failed near step {self.state.done + self.state.is_open} ({described(error)}), so some values "
+            "are missing. Training goes on; strict=True raises instead",
+            f"failure {type(error)}",
+        )
+
     def begin_step(self, last: bool) -> None:
         """Before the step's first forward pass."""
-        self._count_raised_step()
-        self.count.begin(last=last, updated_since=self._training.has_updated)
-        self._failure = None
+        with Guard(self._stop):
+            self._count_raised_step()
+            self.count.begin(last=last, updated_since=self.is_live and self.parts.training.has_updated)
         try:
-            if not self._detach_if_disabled():
-                self._begin_step()
-        except BaseException as error:
-            self._lose_step(error)
+            self._failure, self._began = None, time.monotonic()
+            self.state.begin(sampled=self.is_live and self.count.is_due)
+            with Guard(self._lose_step):
+                if self.is_live and self._prepare_step():
+                    self.state.enter(Phase.PASSES)
+        except BaseException:
+            self._leave_step()
+            raise
 
-    @essential
     def end_step(self) -> None:
         """After the optimizer."""
         try:
-            if not self._failure and not self.disabled:
-                self._end_step()
-        except BaseException as error:
-            self._lose_step(error)
-        self._count_step()
+            with Guard(self._lose_step):
+                if self.state.measuring and not self.exchange.failure:
+                    self.parts.capture.end_step()
+            with Guard(self._stop):
+                self._count_step()
+        finally:
+            if self.state.is_open:
+                self._leave_step()
 
-    @essential
     def abandon_step(self) -> None:
         """The user's code has raised."""
-        self.count.abandon()
-        if self._topology.world > 1 and self._training.has_updated:  # the others have completed it, and may be waiting
+        self.count.raised = True
+        if self.is_live and self.exchange.world > 1 and self.parts.training.has_updated:  # the others have completed it
             self.end_step()
             return
-        self._flush_probes()  # if the run ends here, they may show why
-        self._release()
+        try:
+            self._flush_probes()  # if the run ends here, they may show why
+        finally:
+            self._leave_step()
 
-    @contained
+    @_while_live
     def log(self, name: str, value: Tensor | float) -> None:
         """A number of the user's, inside a step."""
         number = as_number(value)
         assert number is not None
         if name != "loss":
-            self._logbook.add(name, number)
-        elif self.tracer.channel.in_step:
-            self.collector.observe(LossEvent("", number, "log"))
+            self.parts.names.claim(name)
+            self.parts.collector.context.table.log(name, number)
+        elif self.state.measuring:
+            self.parts.collector.observe(LossEvent("", number, "log"))
 
-    @contained
+    @_while_live
     def log_from_trainer(self, values: Mapping[str, Any]) -> None:
         """A trainer's numbers, for the open step or else for the one that ended."""
-        in_step, window = self.count.is_open, self.collector.context.window
-        if self.tracer.channel.in_step and (loss := as_number(values.get("loss"))) is not None:
-            self.collector.observe(LossEvent("", loss, "trainer"))
-        if not self._health.is_open or self.disabled:
+        step, worker = self.state.done + self.state.is_open, self.parts.ranks.worker
+        if self.state.measuring and (loss := as_number(values.get("loss"))) is not None:
+            self.parts.collector.observe(LossEvent("", loss, "trainer"))
+        if self.exchange.failure:
             return
-        if self.is_main_rank and (norm := as_number(values.get("grad_norm"))) is not None:
-            self.recorder.submit(functools.partial(self._publisher.norms.add_theirs, self.count.done + in_step, norm))
-        numbers = self._logbook.from_trainer(values)
-        if numbers and not window.log(numbers, None if in_step else self.count.done):
-            self.recorder.submit(functools.partial(self.recorder.amend, self.count.done, numbers))
-        self.recorder.keep_up()
+        if self.exchange.rank == 0 and (norm := as_number(values.get("grad_norm"))) is not None:
+            worker.submit(functools.partial(self.parts.publisher.norms.add_theirs, step, norm))
+        numbers = self.parts.names.from_trainer(values)
+        if numbers and not self.parts.collector.context.table.amend(step, numbers):
+            worker.submit(functools.partial(self.parts.recorder.amend, step, numbers))
 
-    @contained
+    @_while_live
     def log_checkpoint(self, step: int, path: str | None) -> None:
         """A checkpoint of the training has been saved. Any thread may say so."""
-        if self._health.is_open:
-            self._try(self._description.give_once)
-            self.recorder.sinks.write_checkpoint(step, path)
+        with Guard(self.report):
+            self.parts.description.give_once()
+        self.parts.recorder.sinks.write_checkpoint(step, path)
 
-    @contained
+    @_while_live
     def restart_clock(self) -> None:
         """Leave the time since the last step out of the next one's."""
-        if not self.count.is_open:
-            self.collector.context.clock.restart()
-            self._clock_restarted = True
+        if not self.state.is_open:
+            self.parts.collector.context.clock.restart()
+            self.parts.capture.clock_was_restarted = True
 
-    @contained
+    @_while_live
     def read_gradients(self) -> None:
         """The user says that they are final."""
-        self.collector.gradients_final()
+        self.parts.collector.gradients_final()
 
-    @contained
-    def finish_pending(self, *, flush: bool) -> None:
+    @_while_live
+    def finish_pending(self, *, flush: bool = False) -> None:
         """Wait for the records, and with `flush` for a while for the sinks."""
         self._count_raised_step()
-        self.recorder.collect()
+        if not self.parts.ranks.wait() and not self.exchange.failure:
+            self.say("other ranks have yet to end this rank's last sampled step, so its record is still to come")
         if flush:
-            self.recorder.sinks.flush(timeout=5)
-            self.recorder.sinks.raise_pending()
+            self.parts.recorder.sinks.flush(timeout=5)
+        self._surface_problems()
 
-    @contained
+    @_while_live
     def take_alerts(self) -> list[Alert]:
-        """Wait for the record, and give the alerts that all ranks can act on now."""
-        self.recorder.collect()
-        return self._publisher.take_alerts()
+        """Wait for the record of the step that has ended, and give the alerts that all ranks can act on now."""
+        publisher, step = self.parts.publisher, self.state.done
+        is_ready = self.parts.ranks.wait_to_act(step)
+        self._surface_problems()
+        if not (
+            is_ready and publisher.alerts and publisher.may_act_at == step and self.exchange.agree(step, acts=True)
+        ):
+            return []
+        alerts, publisher.alerts = publisher.alerts, []
+        return alerts
 
-    @contained
+    def coverage(self) -> dict[str, str | None]:
+        """As `Monitor.coverage`."""
+        self.finish_pending()
+        return self._coverage() or self.parts.last_coverage
+
     def state_dict(self) -> dict[str, Any]:
         """The state of the metrics, the rules and the sinks."""
-        with self._health.in_step_with_others("state_dict()"):
-            self._count_raised_step()
-            self.recorder.collect()
-            if self._health.is_open:
-                self._publisher.hold_window()  # so that a resume loses no history
-            self.collector.context.clock.skip_wait()
-            metrics = self.collector.state_dict()
-        self._health.warn_if_disabled()
-        return {**metrics, "alerts": self.recorder.alerts.state_dict(), "sinks": self.recorder.sinks.state_dict()}
+        state = dict(self.parts.last_state)
+        with Guard(self.report):
+            if self.is_live:
+                self._catch_up()
+            with self.parts.publisher.lock if self.is_live else contextlib.nullcontext():
+                state |= self.parts.collector.state_dict() if hasattr(self.parts, "collector") else {}
+                if self.recorder is not None:
+                    state["alerts"] = self.recorder.alerts.state_dict()
+                    state["sinks"] = self.recorder.sinks.state_dict()
+        return state
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state whose step and format have been checked."""
-        self.recorder.collect()
+        self.finish_pending()
         self.count.restart(state["step"])
-        self._training.forget_update()
-        self._publisher.forget()
-        self.collector.load_state_dict(state)
-        if "alerts" in state:
-            self.recorder.alerts.load_state_dict(state["alerts"])
-        else:
-            self.recorder.alerts.reset()
-        self._try(self._description.give)
-        self._write_coverage()
-        self.recorder.sinks.resume(state["step"], state.get("sinks"))
+        if not self.is_live:
+            self.parts.last_state = {key: value for key, value in state.items() if key not in ("format", "step")}
+            return
+        with self.parts.publisher.lock:
+            self.parts.training.forget_update()
+            self.parts.publisher.forget(state["step"])
+            self.parts.collector.load_state_dict(state)
+            if "alerts" in state:
+                self.parts.recorder.alerts.load_state_dict(state["alerts"])
+            else:
+                self.parts.recorder.alerts.reset()
+        with Guard(self.report):
+            self.parts.description.give()
+            self.parts.recorder.sinks.write_coverage(self._coverage() or {})
+        self.parts.recorder.sinks.resume(state["step"], state.get("sinks"))
 
-    @contained
     def close(self, error: bool) -> list[Alert]:
-        """Detach and write what is pending, without a collective. Gives the alerts that are left for `on_alert`."""
-        self._health.is_open, self._training.on_update_outside = False, None
-        with contextlib.ExitStack() as stack:  # runs them all, last first, whichever raises
-            for action in (self.recorder.close, self._exchange.close, self._patches.close, self._detach):
-                stack.callback(self._try, action)
-            if self.count.is_open:
+        """Detach, write what is pending, and let go of the model. Gives the alerts that are left for `on_alert`."""
+        try:
+            if self.state.is_open:
                 self.abandon_step()
-            self._try(self.recorder.collect)
-            self._write_coverage()
-            return self._publisher.finish(error or self.count.raised)
+            return self._finish(error or self.count.raised) or []
+        finally:
+            self.is_live = False
+            self.state.enter(Phase.CLOSED)
+            self.parts.tear_down()
 
-    @contained
-    def _write_coverage(self) -> None:
-        self.coverage.write(self.recorder.latest, self.disabled)
+    def leave_to_parent(self) -> None:
+        """In a forked child, which has none of our threads. Its hooks stay, and do nothing."""
+        self.is_live = self.state.sampled = False
+        self.parts.leave_to_parent()
+        self.state.enter(min(self.state.phase, Phase.UNMEASURED))
 
-    def _hook(self, layers: Layers) -> None:
-        self.tracer = Tracer(
-            layers, self.collector.interests(), self.collector, self.advise, self._config.adjust_dynamo
-        )
-        self._replays = ReplayCheck(self.tracer.channel, self.collector)
-        self._is_hooked = True
+    def _refuse_or_stay_off(self, error: Exception) -> None:
+        if self.config.strict or is_refusal(error):
+            raise error
+        self.say(f"the monitor could not be set up ({described(error)}). Training goes on without it")
 
-    def _detach(self) -> None:
-        if self._is_hooked:
-            self._is_hooked = False
-            self._try(self.collector.release)
-            self._try(self._training.close)
-            self._try(self.tracer.close)
-
-    def _detach_if_disabled(self) -> bool:
-        if self.disabled:
-            self._detach()
-            self._health.warn_if_disabled()
-        return bool(self.disabled)
-
-    def _begin_step(self) -> None:
-        if self.tracer.channel.saw_evaluation and not self._clock_restarted:
-            self.collector.context.clock.skip_wait()
-        if self._tree.has_changed():
-            self._follow_model()
-        if not self._detach_if_disabled():
-            self.collector.begin_step(self.count.done + 1, self.count.sampled)
-            self._try(self._description.give_once)
-            self.tracer.begin_step(self.count.sampled)
+    def _prepare_step(self) -> bool:
+        if not self.exchange.failure and self.parts.capture.has_model_changed():
+            with Guard(lambda error: self.exchange.fail(f"the model has changed, and is lost ({described(error)})")):
+                self._follow_model()
+        if self._detach_if_stopped():
+            return False
+        self.parts.capture.before_each_cuda_capture(self.finish_pending)
+        self.parts.capture.begin_step()
+        with Guard(self.report):
+            self.parts.description.give_once()
+        return True
 
     def _follow_model(self) -> None:
-        if self._topology.pipeline.size > 1:
-            self._exchange.fail(
+        def empty_table() -> None:
+            if not self.parts.reduce_table():
+                self.exchange.fail("the model's blocks have changed on this rank, and not on all")
+
+        if self.parts.collector.context.topology.pipeline.size > 1:
+            self.exchange.fail(
                 "a pipeline stage's modules have changed, which the other stages cannot be told. Close the monitor "
                 "before the change, and build another after it"
             )
-            return
-        try:
-            self.recorder.collect()
-            before, layers = self.collector.context.layers, find_layers(self._model)
-            self.collector.follow(layers, self._publisher.hold_window)
-            if layers != before:
-                self.tracer.close()
-                self._hook(layers)
-            self._tree = ModuleTree(self._model)
-        except Exception as error:
-            reraise_if_users(error)
-            self._exchange.fail(f"the model's modules have changed, and could not be followed ({described(error)})")
+        elif self.parts.ranks.wait():
+            self.parts.capture.follow_model(empty_table)
+        else:
+            self.parts.ranks.give_up()
 
-    def _end_step(self) -> None:
-        try:
-            self.tracer.flush_probes()
-            self.tracer.count_batches()
-            self._replays.check_step()
-            self._saw_forward = self.tracer.channel.saw_forward
-        finally:
-            self.tracer.end_step()
-        self.collector.end_step(self._logbook.take(self.collector.context.stats.device))
-
-    def _lose_step(self, error: BaseException) -> None:
-        """The step goes on without us. An exception that must pass leaves it as one that raised."""
+    def _lose_step(self, error: Exception) -> None:
+        """The scope of a failure in a step's own machinery. The step goes on without us."""
         self._failure = f"the monitor failed in this step ({described(error)})"
-        try:
-            if not isinstance(error, Exception):
-                raise error
-            self.report(error)
-        except BaseException:
-            self.count.abandon()
-            raise
-        finally:
-            self._release()
+        self.state.enter(min(self.state.phase, Phase.UNMEASURED))
+        self.parts.capture.release()
+        self.report(error)
 
+    def _stop(self, error: Exception) -> None:
+        """The scope of a failure to count a step. That would put the ranks out of step, so it ends the measuring."""
+        self.report(error)
+        self.exchange.fail(f"the monitor failed on rank {self.exchange.rank} ({described(error)})")
+
+    def _leave_step(self) -> None:
+        self.count.raised = True
+        self.state.leave()
+        self._release()
+
+    @_while_live
     def _release(self) -> None:
-        self._try(self.tracer.end_step)
-        self._try(self.collector.release)
-        self._try(self._logbook.clear)
+        self.parts.capture.release()
 
-    @contained
+    @_while_live
     def _flush_probes(self) -> None:
-        self.tracer.flush_probes()
+        self.parts.capture.tracer.flush_probes()
 
-    @contained
-    def _try(self, action: Callable[[], object]) -> None:
-        action()
+    @_while_live
+    def _detach_if_stopped(self) -> bool:
+        if failure := self.exchange.failure:
+            self.parts.capture.detach()
+            if self.config.strict:
+                raise RuntimeError(f"internal-metrics: {failure}.")
+            self.parts.say_if_stopped()
+        return bool(failure)
 
-    @essential
+    def _surface_problems(self) -> None:
+        self.parts.surface_problems()
+        if not self.state.is_open:
+            self._detach_if_stopped()
+
     def _count_raised_step(self) -> None:
         """If this rank's optimizer ran although its step raised, the other ranks have completed that step."""
-        if self.count.raised and self._topology.world > 1 and self._training.has_updated and self._health.is_open:
+        if self.count.raised and self.is_live and self.exchange.world > 1 and self.parts.training.has_updated:
             self._failure = "the step raised on this rank"
-            self._count_step()
+            self.state.begin(sampled=self.count.is_due)
+            self.end_step()
 
     def _count_step(self) -> None:
         """Every rank that counts a sampled step takes part in its exchange, or else hangs up."""
-        label = self.count.end(updated=self._training.has_updated)
-        self.collector.context.steps_done, self._clock_restarted = label.step, False
-        self._training.forget_update()
-        reduced = None if self.disabled else self._reduce(label)
-        if self.count.sampled and not self.disabled:
-            ran_the_model = not self._failure and (self.collector.trained or self._saw_forward)
-            self._publisher.submit(label, reduced, ran_the_model=ran_the_model)
-            self._try(self.recorder.keep_up)
+        label, reduced = self.count.label(updated=self.is_live and self.parts.training.has_updated), None
+        is_measured, sampled = self.is_live and not self.exchange.failure, self.state.sampled
+        with Guard(self.report):
+            if is_measured and self._failure:
+                self.parts.collector.skip_step(self._failure, trained=not label.late)
+            reduced = self.parts.collector.reduce() if is_measured and sampled else None
+        self.count.count(label)
+        if is_measured:
+            self.parts.training.forget_update()
+            self.parts.ranks.step_seconds = time.monotonic() - self._began
+        if is_measured and sampled:
+            handover = self.parts.capture.hand_over(label, reduced, is_whole=not self._failure)
+            self.parts.ranks.submit_sample(functools.partial(self.parts.publisher.publish, handover))
+            self._surface_problems()
 
-    @contained
-    def _reduce(self, label: Label) -> Reduced | None:
-        if self._failure:
-            self.collector.skip_step(label.step, self.count.sampled, self._failure, trained=not label.late)
-        return self.collector.reduce(label) if self.count.sampled else None
+    @_while_live
+    def _catch_up(self) -> None:
+        """For a checkpoint, so that a resume loses no history."""
+        self._count_raised_step()
+        if not self.parts.reduce_table() and self.exchange.world > 1 and not self.exchange.failure:
+            self.say(
+                f"the other ranks did not call state_dict() after step {self.state.done}, so this state lacks the "
+                "token total and the steps since the last sample. Call it on all ranks",
+                "state of one rank",
+            )
+        self.parts.collector.context.clock.skip_wait()
+        self._surface_problems()
+
+    @_while_live
+    def _coverage(self) -> dict[str, str | None]:
+        return self.parts.coverage()
+
+    @_while_live
+    def _finish(self, error: bool) -> list[Alert]:
+        self._count_raised_step()
+        return self.parts.finish(error=error, has_raised_step=self.count.raised)

@@ -1,6 +1,5 @@
 """What the monitor checks and says before step 1."""
 
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from ..config import MetricsConfig
 from ..engines.topology import Topology
 from ..hooks.discovery.layers import Layers
 from ..hooks.discovery.wrappers import join_parts
+from ..notices import Notices
 from ..sinks.group import SinkGroup
 from .description import LayerNames, layer_names
 
@@ -25,7 +25,7 @@ def check_model(model: nn.Module | Sequence[nn.Module]) -> nn.Module:
     return parts[0] if len(parts) == 1 else join_parts(parts)
 
 
-def check_layers(layers: Layers, config: MetricsConfig, topology: Topology) -> LayerNames:
+def check_layers(layers: Layers, config: MetricsConfig, topology: Topology, say: Notices) -> LayerNames:
     """Refuse layers that cannot be watched, and warn if there is little to watch. Gives all pipeline stages' names."""
     blocks, names = map(topology.from_all_stages, layer_names(layers))
     counts = Counter(blocks)
@@ -38,10 +38,9 @@ def check_layers(layers: Layers, config: MetricsConfig, topology: Topology) -> L
         raise ValueError(f"include and exclude leave no layer to watch. The layers have names like {names[:4]}.")
     recurrent = any(hasattr(module, "A_log") for module in layers.root.modules())
     if not (layers.attentions or layers.routers or recurrent) and topology.pipeline.size == 1:
-        warnings.warn(
-            f"internal-metrics: found no attention layer and no router in {type(layers.root).__name__}, so only "
+        say(
+            f"found no attention layer and no router in {type(layers.root).__name__}, so only "
             "its weights, gradients and outputs are watched. See register_attention() and register_router().",
-            stacklevel=4,
         )
     return LayerNames(blocks, names)
 

@@ -1,6 +1,7 @@
-"""Which step this is, and what tells the ranks whether they still count alike."""
+"""Which steps are sampled and counted, and what tells the ranks whether they still count alike."""
 
 from ..signals.exchange import SAMPLE, Label
+from ..state import StepState
 
 
 class StepCount:
@@ -10,39 +11,37 @@ class StepCount:
     again. The labels of the next exchange show whether that was right.
     """
 
-    def __init__(self, interval: int) -> None:
-        self._interval = interval
-        self.is_open = self.sampled = False
+    def __init__(self, state: StepState, interval: int) -> None:
+        self._state, self._interval = state, interval
         self.restart(0)
 
     def restart(self, done: int) -> None:
         """Go on after this many steps."""
-        self.done = done
-        self._was_late = False
+        self._state.done = done
+        self._was_late = self.is_due = False
         self.raised = False
         """Whether the latest step raised, and has not been counted."""
         self._sample_next = True
         self._updates = self._updates_outside = self._uncounted = 0
 
     def begin(self, *, last: bool, updated_since: bool) -> None:
-        """`updated_since`: whether the optimizer has run since the step before ended."""
+        """Set `is_due` for a new step. `updated_since`: whether the optimizer has run since the step before ended."""
         updated_since &= not self._was_late
         self._updates += updated_since
         self._updates_outside += updated_since
         self._uncounted += self.raised
-        self.is_open, self.raised = True, False
-        self.sampled = last or self._sample_next or (self.done + 1) % self._interval == 0
+        self.raised = False
+        self.is_due = last or self._sample_next or (self._state.done + 1) % self._interval == 0
 
-    def abandon(self) -> None:
-        """The step raised."""
-        self.is_open, self.raised = False, True
+    def label(self, *, updated: bool) -> Label:
+        """For the exchange of the step that is about to be counted."""
+        updates = self._updates + updated
+        return Label(SAMPLE, self._state.done + 1, 0, updates, self._updates_outside, self._uncounted, self.raised)
 
-    def end(self, *, updated: bool) -> Label:
-        """Count the step, and give the label of its exchange."""
-        self.done, self._updates = self.done + 1, self._updates + updated
-        label = Label(SAMPLE, self.done, 0, self._updates, self._updates_outside, self._uncounted, self.raised)
-        self._was_late = self.raised
-        self.is_open = self.raised = self._sample_next = False
-        if self.sampled:
+    def count(self, label: Label) -> None:
+        """The step is done."""
+        self._state.leave()
+        self._state.done, self._updates, self._was_late = label.step, label.updates, self.raised
+        self.raised = self._sample_next = False
+        if self.is_due:
             self._updates = self._updates_outside = self._uncounted = 0
-        return label

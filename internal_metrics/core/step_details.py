@@ -11,7 +11,7 @@ _MARGIN = 8
 _ONSET = 32  # the most steps written from the beginning of a long incident
 
 
-class FlightRecorder:
+class StepDetails:
     """Keeps the latest steps on the host. Each is handed out once."""
 
     def __init__(self) -> None:

@@ -1,12 +1,12 @@
 """The questions that an engine can answer about a run."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..compat.patching import Patches
 from .shards import Gradient, Place, Shard
 from .topology import Topology
 
@@ -68,13 +68,12 @@ class Adapter:
         """Whether gradients can be read only when `watch_gradients` says so, and not as a backward pass ends."""
         return False
 
-    def watch_gradients(self, on_final: Callable[[], None]) -> AbstractContextManager[Any] | None:
-        """A context for one step, in which `on_final` is called when the engine has finished the gradients."""
-        return None
+    def watch_gradients(self, patches: Patches, on_final: Callable[[], object]) -> bool:
+        """Until the patches close, call `on_final` when the engine has finished the gradients. False if that fails."""
+        return True
 
-    def watch_replays(self, on_replay: Callable[[], None]) -> AbstractContextManager[Any] | None:
-        """A context for one step, in which `on_replay` is called when recorded work runs without our hooks."""
-        return None
+    def watch_replays(self, patches: Patches, on_replay: Callable[[], object]) -> None:
+        """Until the patches close, call `on_replay` when recorded work runs without our hooks."""
 
     def gradient_reader(self) -> GradientReader | None:
         """How to find the gradients that have just become final, if `Shard.gradient` cannot."""

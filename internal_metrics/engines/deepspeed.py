@@ -1,11 +1,9 @@
 """DeepSpeed: ZeRO stages 0 to 3, with or without offload, in any precision; and its tensor parallelism, AutoTP."""
 
-import contextlib
 import inspect
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +13,8 @@ from torch import Tensor
 
 from ..compat.autograd import loss_scale
 from ..compat.libraries import autotp_group
-from ..compat.patching import intercept
+from ..compat.patches import Patch
+from ..compat.patching import Patches
 from ..hooks.discovery.wrappers import class_names, wrapper_chain
 from ..hooks.types import Unreadable
 from .base import Adapter, GradientReader, LossScales, Setup, with_wrapped
@@ -94,21 +93,22 @@ class DeepSpeed(Adapter):
         """It reduces them after the backward pass, and clips them in its step."""
         return self._engine is not None or self._optimizer is not None
 
-    def watch_gradients(self, on_final: Callable[[], None]) -> AbstractContextManager[Any] | None:
-        return self._watching(on_final) if self.finishes_gradients else None
-
-    @contextlib.contextmanager
-    def _watching(self, on_final: Callable[[], None]) -> Iterator[None]:
+    def watch_gradients(self, patches: Patches, on_final: Callable[[], object]) -> bool:
         def report_and_step(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             on_final()
             return step(*args, **kwargs)
 
         self._observed_scale = None
-        step = self._optimizer.step if self._engine is None else deepspeed_model_step(self._engine)
-        with intercept(step, report_and_step), contextlib.ExitStack() as stack:
-            if self._engine is not None and self._is_stage_0_fp16:
-                stack.enter_context(intercept(self._engine.backward, self._observe_scale))
-            yield
+        if self._engine is None:
+            return self._optimizer is None or patches.intercept(
+                Patch.DEEPSPEED, report_and_step, self._optimizer, "step"
+            )
+        if self._is_stage_0_fp16 and not patches.intercept(
+            Patch.DEEPSPEED, self._observe_scale, self._engine, "backward"
+        ):
+            return False
+        # It clips and applies the gradients. `step` calls it once they are accumulated and reduced.
+        return patches.intercept(Patch.DEEPSPEED, report_and_step, self._engine, "_take_model_step")
 
     def gradient_reader(self) -> GradientReader | None:
         if "deepspeed" not in sys.modules:
@@ -200,11 +200,6 @@ def _elements_before(shape: tuple[int, ...], corner: tuple[int, ...] | int) -> i
 
 def _is_deepspeeds(optimizer: Any) -> bool:
     return "DeepSpeedOptimizer" in class_names(optimizer) or hasattr(optimizer, "loss_scale")
-
-
-def deepspeed_model_step(engine: Any) -> Callable[..., Any]:
-    """The method that clips and applies the gradients. `step` calls it once they are accumulated and reduced."""
-    return engine._take_model_step
 
 
 def deepspeed_divides_loss(engine: Any, *args: Any, **kwargs: Any) -> bool:

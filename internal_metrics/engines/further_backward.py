@@ -1,15 +1,16 @@
 """Notice a backward pass that changes the gradients without passing through the model's output."""
 
+import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..compat.autograd import in_backward
-from ..compat.patching import intercept, never_compiled_alone
+from ..compat.patches import Patch
+from ..compat.patching import Patches, never_compiled_alone
 from ..compat.tree import version_of
+from ..guard import Guard
 
 
 class FurtherBackward:
@@ -19,30 +20,31 @@ class FurtherBackward:
     """
 
     def __init__(
-        self, parameters: Callable[[], list[Tensor]], then: Callable[[], None], fail: Callable[[Exception], None]
+        self,
+        parameters: Callable[[], list[Tensor]],
+        then: Callable[[], None],
+        fail: Callable[[Exception], None],
+        thread: int,
     ) -> None:
         self._parameters, self._then, self._fail = parameters, then, fail
+        self._thread = thread
         self.was_seen = False
         """For the owner to set, if it has learnt of the running pass in another way."""
 
-    def watching(self) -> AbstractContextManager[None]:
-        """While open, `then` is called after each such pass, and `fail` gets what goes wrong."""
-        return intercept(torch.autograd.backward, self._backward)
+    def watch(self, patches: Patches) -> None:
+        """Until the patches close, `then` is called after each such pass, and `fail` gets what goes wrong."""
+        patches.intercept(Patch.BACKWARD, self._backward)
 
     @never_compiled_alone
     def _backward(self, backward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         before = None
-        try:
-            if not in_backward():
+        with Guard(self._fail):
+            if not in_backward() and threading.get_ident() == self._thread:
                 before, self.was_seen = self._marks(), False
-        except Exception as error:
-            self._fail(error)
         result = backward(*args, **kwargs)
-        try:
+        with Guard(self._fail):
             if before is not None and not self.was_seen and self._marks() != before:
                 self._then()
-        except Exception as error:
-            self._fail(error)
         return result
 
     def _marks(self) -> list[int]:

@@ -5,14 +5,14 @@ Its mark for tensor parallelism, `tensor_model_parallel` on a plain parameter, i
 
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ..compat.patching import intercept
+from ..compat.patches import Patch
+from ..compat.patching import Patches
 from ..hooks.discovery.wrappers import class_names, is_megatrons, parts_of
 from ..hooks.types import Unreadable
 from .base import Adapter, GradientReader, LossScales, Setup, with_wrapped
@@ -91,7 +91,7 @@ class Megatron(Adapter):
         """They are reduced after the last backward pass, and unscaled and clipped in the optimizer's step."""
         return self._optimizer is not None or bool(self._ddps)
 
-    def watch_gradients(self, on_final: Callable[[], None]) -> AbstractContextManager[Any] | None:
+    def watch_gradients(self, patches: Patches, on_final: Callable[[], object]) -> bool:
         def report_first(prepare: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             on_final()
             return prepare(*args, **kwargs)
@@ -102,8 +102,11 @@ class Megatron(Adapter):
             return result
 
         if self._optimizer is not None:
-            return intercept(self._optimizer.prepare_grads, report_first)
-        return intercept(finalize_model_grads(), report_after) if self._ddps else None
+            return patches.intercept(Patch.MEGATRON_GRADIENTS, report_first, self._optimizer, "prepare_grads")
+        module = sys.modules.get("megatron.core.distributed.finalize_model_grads")
+        return not self._ddps or patches.intercept(
+            Patch.MEGATRON_GRADIENTS, report_after, module, "finalize_model_grads"
+        )
 
     def gradient_reader(self) -> GradientReader | None:
         for settings in (ddp.ddp_config for ddp in self._ddps):
@@ -156,11 +159,6 @@ def _unchained(optimizer: Any) -> list[Any]:
 def is_imported() -> bool:
     """Whether this process may have a Megatron model at all."""
     return "megatron.core" in sys.modules
-
-
-def finalize_model_grads() -> Any:
-    """The function that reduces a step's gradients over every kind of parallelism."""
-    return sys.modules["megatron.core.distributed.finalize_model_grads"].finalize_model_grads
 
 
 def tied_heads(model: nn.Module) -> list[tuple[Any, Any]]:

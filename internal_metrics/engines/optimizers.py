@@ -6,17 +6,17 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ..compat.libraries import takes_step_hooks
-from ..compat.patching import never_compiled_alone
+from ..compat.optimizers import listen, takes_step_hooks
+from ..compat.patching import Patches, never_compiled_alone
+from ..guard import guarded
 from ..hooks.cuda_graphs import is_capturing
 
 Listener = Callable[[Any], None]
 
 
 class StepWatch:
-    """Hooks on optimizers. They stay until `close()`, since each change of hooks would recompile a compiled step.
+    """Hooks on optimizers. They stay until the patches close, since each change would recompile a compiled step.
 
     `before` and `after` get the optimizer, and `fail` whatever they raise.
     """
@@ -28,31 +28,28 @@ class StepWatch:
         before: Listener,
         after: Listener,
         fail: Callable[[Exception], None],
+        patches: Patches,
     ) -> None:
         self.stepped = False
         """Set when an optimizer steps with some gradient."""
-        self._model, self._before, self._after, self._fail = model, before, after, fail
+        self._model, self._before, self._after = model, before, after
         given = list(filter(takes_step_hooks, optimizers))
         self._is_found = weakref.WeakKeyDictionary(dict.fromkeys(given, False))
         self._parameter_ids: set[int] | None = None
-        self._handles = [
-            register_optimizer_step_pre_hook(_Hook(self, self._before_other)),
-            register_optimizer_step_post_hook(_Hook(self, self._after_other)),
-        ]
+
+        def hook(method: Callable[[Any, bool], None]) -> Callable[..., object]:
+            def call(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+                method(optimizer, kwargs.get("closure") is not None or (len(args) > 1 and callable(args[1])))
+
+            return never_compiled_alone(guarded(fail, call))
+
+        listen(patches, hook(self._before_other), hook(self._after_other))
         for optimizer in given:
-            self._handles += [
-                optimizer.register_step_pre_hook(_Hook(self, self._before_step)),
-                optimizer.register_step_post_hook(_Hook(self, self._after_step)),
-            ]
+            listen(patches, hook(self._before_step), hook(self._after_step), optimizer)
 
     def begin_step(self) -> None:
         """The model may have new parameters."""
         self.stepped, self._parameter_ids = False, None
-
-    def close(self) -> None:
-        """Remove the hooks."""
-        while self._handles:
-            self._handles.pop().remove()
 
     def _before_step(self, optimizer: Any, has_closure: bool) -> None:
         if not has_closure:  # with one, the gradients are yet to come
@@ -88,21 +85,3 @@ class StepWatch:
                     if parameter.grad is not None:
                         self.stepped = True
                         return
-
-
-class _Hook:
-    """One of a watch's methods, as an optimizer holds it. In a copy or a pickle of the optimizer it does nothing."""
-
-    def __init__(self, watch: StepWatch | None = None, method: Callable[[Any, bool], None] | None = None) -> None:
-        self.watch, self.method = watch, method
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Hook, ()
-
-    @never_compiled_alone
-    def __call__(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self.watch is not None and self.method is not None:
-            try:
-                self.method(optimizer, kwargs.get("closure") is not None or (len(args) > 1 and callable(args[1])))
-            except Exception as error:
-                self.watch._fail(error)

@@ -1,7 +1,7 @@
 """Which ranks share tokens, and which hold different layers."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -40,7 +40,8 @@ class Topology:
     context: Axis = Axis()
     pipeline: Axis = Axis()
     expert: Axis = Axis()
-    pipeline_group: Any = None
+    gather: Callable[[int, Any], dict[int, Any]] | None = None
+    """`Exchange.gather`, for a pipeline."""
 
     @property
     def stage_ranks(self) -> int:
@@ -53,12 +54,11 @@ class Topology:
         return 1 / self.tensor.size if self.pipeline.rank == 0 else 0.0
 
     def from_all_stages(self, items: list[Item]) -> list[Item]:
-        """Every pipeline stage's items, in the stages' order. For set-up only: it pickles."""
-        if self.pipeline.size == 1:
+        """Every pipeline stage's items, in the stages' order. For set-up only: it waits for all ranks."""
+        if self.pipeline.size == 1 or self.gather is None:
             return items
-        gathered: list[Any] = [None] * self.pipeline.size
-        dist.all_gather_object(gathered, items, group=self.pipeline_group)
-        return [item for stage in gathered for item in stage]
+        stages = self.gather(self.pipeline.rank, items) | {self.pipeline.rank: items}
+        return [item for stage in sorted(stages) for item in stages[stage]]
 
 
 def find_topology(model: nn.Module, mesh: Any, engine_mesh: Any, parameter_meshes: Mapping[Place, Any]) -> Topology:
@@ -78,11 +78,7 @@ def find_topology(model: nn.Module, mesh: Any, engine_mesh: Any, parameter_meshe
         mesh = engine_mesh
         known = mesh is not None and all(name in _KIND_OF for name in mesh.mesh_dim_names or [""])
         axes = _named_axes(mesh) if known else _axes_of_parameters(model, parameter_meshes)
-    stages = next(
-        (name for name in getattr(mesh, "mesh_dim_names", None) or () if _KIND_OF.get(name) == "pipeline"), None
-    )
-    group = mesh.get_group(stages) if stages and mesh.size(mesh.mesh_dim_names.index(stages)) > 1 else None
-    return Topology(dist.get_world_size(), dist.get_rank(), pipeline_group=group, **axes)
+    return Topology(dist.get_world_size(), dist.get_rank(), gather=None, **axes)
 
 
 def check_mesh(mesh: Any) -> None:
@@ -108,7 +104,7 @@ def _of_groups(groups: Mapping[str, Any], shown_by_parameters: dict[str, Axis]) 
     by_kind = {_KIND_OF[name]: group for name, group in groups.items() if group is not None and group.size() > 1}
     axes = {kind: Axis(group.size(), group.rank()) for kind, group in by_kind.items() if kind != "data"}
     axes = shown_by_parameters | axes
-    return Topology(dist.get_world_size(), dist.get_rank(), pipeline_group=by_kind.get("pipeline"), **axes)
+    return Topology(dist.get_world_size(), dist.get_rank(), gather=None, **axes)
 
 
 def _named_axes(mesh: Any) -> dict[str, Axis]:

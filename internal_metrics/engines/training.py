@@ -1,6 +1,6 @@
 """How a model is trained: the adapters' answers, with plain PyTorch's where none has one."""
 
-import contextlib
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -9,17 +9,14 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..compat.autograd import (
-    accumulates_into,
-    after_backward,
-    call_before_clipping,
-    forget_clipping_callback,
-    in_backward,
-)
-from ..compat.patching import never_compiled_alone
+from ..compat.autograd import accumulates_into, after_backward, before_clipping, in_backward
+from ..compat.patching import Patches, never_compiled_alone
+from ..guard import guarded
 from ..hooks.cuda_graphs import is_capturing
 from ..hooks.discovery.wrappers import wrapper_chain
-from ..hooks.faults import reraise_if_users
+from ..hooks.types import Unreadable
+from ..notices import Notices
+from ..state import Phase, StepState
 from .accelerate import Accelerate
 from .base import Adapter, GradientReader, LossScales, Setup, with_wrapped
 from .cuda_graphs import CudaGraphs
@@ -82,7 +79,13 @@ class Training:
     """
 
     def __init__(
-        self, model: nn.Module, optimizer: Any, scaler: Any, is_last_backward: Callable[[], bool] | None = None
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        scaler: Any,
+        is_last_backward: Callable[[], bool] | None,
+        state: StepState,
+        say: Notices,
     ) -> None:
         given = list(optimizer) if isinstance(optimizer, list | tuple) else [] if optimizer is None else [optimizer]
         if any(not hasattr(item, "step") for item in given):
@@ -102,6 +105,8 @@ class Training:
         """Whether the user's code has replayed a CUDA graph in this step."""
         self.on_update_outside: Callable[[], None] | None = None
         """Called when an optimizer has stepped between two steps."""
+        self.before_update: Callable[[Any], None] = lambda optimizer: None
+        """Called as an optimizer is about to apply the gradients, unless it is compiled or inside backward."""
         self.engine_finishes = any(adapter.finishes_gradients for adapter in self._adapters)
         """Whether an engine says when the gradients are final."""
         wrappers = (part for part in wrapper_chain(model) if isinstance(part, nn.parallel.DistributedDataParallel))
@@ -109,15 +114,16 @@ class Training:
         """The model's `DistributedDataParallel`, if the monitor was given it."""
         self._model, self._is_last_backward = model, is_last_backward
         self._steps: StepWatch | None = None
-        self._undo = contextlib.ExitStack()
-        self._before_clipping: Callable[[], None] | None = None
+        self._state = state
+        self._patches, self._step_patches, self._clipping = Patches(say), Patches(say), Patches(say)
+        self._sees_clipping = True
         self._listener: GradientListener | None = None
         self._further: FurtherBackward | None = None
         self.stepped_optimizers: set[int] = set()
         """The ids of the optimizers that have stepped in this step, outside of compiled code."""
         self._has_stepped_before: weakref.WeakSet[Any] = weakref.WeakSet()
         self._rates: dict[Any, Tensor | float | None] = {}  # of those that stepped, but for the first of `optimizers`
-        self._queued = self._parameters_hooked = self._unread = self._in_step = False
+        self._queued = self._parameters_hooked = self._unread = False
 
     def topology(self, mesh: Any = None) -> Topology:
         """How the ranks divide the work, by the user's mesh if there is one."""
@@ -140,7 +146,7 @@ class Training:
         for module in self._model.modules():
             ranks = topology.stage_ranks // (topology.expert.size if module in local_experts else 1)
             for name, parameter in module.named_parameters(recurse=False, remove_duplicate=False):
-                if (module, name) not in held:
+                if (module, name) not in held and not nn.parameter.is_lazy(parameter):
                     if id(parameter) not in by_parameter:
                         cut = _first(adapter.shard_of(parameter, topology, ranks) for adapter in self._adapters)
                         by_parameter[id(parameter)] = cut or whole_shard(parameter, ranks)
@@ -154,17 +160,19 @@ class Training:
     def begin_step(self) -> None:
         """Begin to note `replayed_graph` and `optimizer_stepped`, which hold until `release()`."""
         self._steps = self._steps or StepWatch(
-            self._model, self.optimizers, self._before_optimizer, self._after_optimizer, self._fail
+            self._model, self.optimizers, self._before_optimizer, self._after_optimizer, self._fail, self._patches
         )
         self._steps.begin_step()
-        self._in_step, self.stepped_optimizers, self._rates = True, set(), {}
+        self.stepped_optimizers, self._rates = set(), {}
         self.learning_rate, self._rate_is_final = _first_rate(self.optimizers), False
-        self._enter(adapter.watch_replays(self._guarded(self._on_replay)) for adapter in self._adapters)
+        on_replay = self._guarded(self._on_replay)
+        for adapter in self._adapters:
+            adapter.watch_replays(self._step_patches, on_replay)
 
     @property
     def optimizer_stepped(self) -> bool:
         """Whether an optimizer has updated the model in this step, with some gradient."""
-        return self._in_step and self.has_updated
+        return self._state.measuring and self.has_updated
 
     @property
     def has_updated(self) -> bool:
@@ -197,8 +205,10 @@ class Training:
         No trainer has an event between the end of backward and clipping, so the call comes from a callback that
         autograd runs as a backward pass ends. If none is seen, it comes just before clipping or the optimizer's step.
         """
+        on_final = self._guarded(self._gradients_final)
+        if not all(adapter.watch_gradients(self._step_patches, on_final) for adapter in self._adapters):
+            raise Unreadable("it cannot be seen when the engine has finished them")
         self._listener = listener
-        self._enter(adapter.watch_gradients(self._guarded(self._gradients_final)) for adapter in self._adapters)
         self._expect_gradients()
 
     def model_returned(self, outputs: list[Tensor], parameters: Iterable[Tensor]) -> None:
@@ -212,28 +222,25 @@ class Training:
             self._parameters_hooked = True
             for parameter in parameters:
                 if parameter.requires_grad:
-                    self._undo.callback(parameter.register_post_accumulate_grad_hook(hook).remove)
+                    self._step_patches.on_close(parameter.register_post_accumulate_grad_hook(hook).remove)
 
     def gradients_were_read(self) -> None:
         """There is no need to read them again before clipping or the optimizer's step."""
         self._unread = False
-        if self._before_clipping is not None:
-            forget_clipping_callback(self._before_clipping)
-            self._before_clipping = None
+        self._clipping.close()
 
     def release(self) -> None:
         """The step is over or abandoned."""
         self._listener = self._further = None
-        self._queued = self._parameters_hooked = self._in_step = self.replayed_graph = False
-        self._undo.close()
+        self._queued = self._parameters_hooked = self.replayed_graph = False
+        self._step_patches.close()
         self.gradients_were_read()
 
     def close(self) -> None:
         """Leave nothing on the optimizers."""
         self.release()
-        if self._steps is not None:
-            self._steps.close()
-            self._steps = None
+        self._patches.close()
+        self._steps = None
 
     def gradient_reader(self) -> GradientReader:
         """A function from a trainable shard to its gradient, which is left where it lies."""
@@ -254,24 +261,11 @@ class Training:
         groups = (group for item in self.optimizers for group in getattr(item, "param_groups", ()))
         return max((group["eps"] for group in groups if isinstance(group.get("eps"), float)), default=None)
 
-    def _enter(self, contexts: Iterable[contextlib.AbstractContextManager[Any] | None]) -> None:
-        for context in filter(None, contexts):
-            self._undo.enter_context(context)
-
     def _guarded(self, method: Callable[..., None]) -> Callable[..., None]:
-        """A method as we hand it to autograd, torch or an engine: nothing that it raises reaches them."""
-
-        @never_compiled_alone
-        def call(*args: Any) -> None:
-            try:
-                method(*args)
-            except Exception as error:
-                self._fail(error)
-
-        return call
+        """A method as we hand it to autograd, torch or an engine. Its failure costs this step's gradients."""
+        return never_compiled_alone(guarded(self._fail, method))
 
     def _fail(self, error: Exception) -> None:
-        reraise_if_users(error)
         if self._listener is not None:
             self._listener.lose_gradients(error)
 
@@ -279,8 +273,12 @@ class Training:
         """The clipping functions are wrapped only until the gradients are read, so most runs never call the wrapper."""
         if self._listener is not None and not self._unread and not self.engine_finishes:
             self.gradients_were_read()
-            self._unread, self._before_clipping = True, self._guarded(self._last_chance)
-            call_before_clipping(self._before_clipping)
+            self._unread = True
+            self._sees_clipping = before_clipping(self._clipping, self._guarded(self._before_clipping))
+
+    def _before_clipping(self) -> None:
+        if torch.compiler.is_compiling() or self._state.thread == threading.get_ident():  # others clip other models
+            self._last_chance()
 
     def _on_replay(self) -> None:
         self.replayed_graph = True
@@ -297,7 +295,8 @@ class Training:
 
     def _backward_ended(self) -> None:
         self._queued = False
-        if self._listener is not None and self._is_last_backward is None and self._listener.put_off_gradients():
+        may_wait = self._is_last_backward is None and self._sees_clipping
+        if self._listener is not None and may_wait and self._listener.put_off_gradients():
             self._expect_gradients()
         else:
             self._gradients_final()
@@ -305,22 +304,31 @@ class Training:
     def _before_optimizer(self, optimizer: Any) -> None:
         is_eager = not torch.compiler.is_compiling() and not is_capturing()
         # A loop may set the rate inside the step. Traced code must not read it, or each value would get a graph.
-        if is_eager and self._in_step and not self._rate_is_final:
+        if is_eager and self._state.measuring and not self._rate_is_final:
             self.learning_rate, self._rate_is_final = _first_rate(self.optimizers), True
-        if not (is_eager and in_backward()):
-            self._last_chance()
-        elif self._listener is not None:
-            self._listener.optimizer_steps_in_backward(optimizer)
+        if is_eager and in_backward():
+            if self._listener is not None:
+                self._listener.optimizer_steps_in_backward(optimizer)
+            return
+        if not self._sees_clipping and self._unread:
+            self._unread = False
+            self._fail(Unreadable("no backward pass was seen, and they may have been clipped since"))
+        self._last_chance()
+        if is_eager and self._state.measuring:
+            self._state.enter(Phase.BEFORE_UPDATE)
+            self.before_update(optimizer)
 
     def _after_optimizer(self, optimizer: Any) -> None:
-        if self._in_step and id(optimizer) not in self.stepped_optimizers:
+        if self._state.phase is Phase.BEFORE_UPDATE:
+            self._state.enter(Phase.AFTER_UPDATE)
+        if self._state.measuring and id(optimizer) not in self.stepped_optimizers:
             self.stepped_optimizers.add(id(optimizer))
             self._has_stepped_before.add(optimizer)
             if self.optimizers and optimizer is not self.optimizers[0]:
                 self._rates[optimizer] = _first_rate([optimizer])
         if self._listener is not None:
             self._listener.optimizer_has_stepped(optimizer)
-        elif not self._in_step and self.on_update_outside is not None:
+        elif not self._state.is_open and self.on_update_outside is not None:
             self.on_update_outside()
 
     def _last_chance(self) -> None:
@@ -334,8 +342,10 @@ class Training:
         if self._listener is not None and not is_capturing():
             self.gradients_were_read()
             if self._further is None and not self.engine_finishes:
-                self._further = FurtherBackward(self._listener.parameters, self._gradients_final, self._fail)
-                self._undo.enter_context(self._further.watching())
+                self._further = FurtherBackward(
+                    self._listener.parameters, self._gradients_final, self._fail, self._state.thread
+                )
+                self._further.watch(self._step_patches)
             if self._further is not None:
                 self._further.was_seen = True
             self._listener.gradients_final()

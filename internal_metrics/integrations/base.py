@@ -2,8 +2,6 @@
 
 import contextlib
 import functools
-import traceback
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -11,15 +9,18 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from ..alerts import RuleFunction, check_rules
+from ..compat.patching import Patches
 from ..config import resolve_config
-from ..hooks.faults import reraise_if_users
+from ..guard import Guard, described
 from ..metrics.custom import Metric, check_metrics
 from ..monitor import ConfigSource, Monitor
-from ..record import Alert, Sink
+from ..notices import Notices
+from ..record import Sink
 from ..runfile.load import RUN_FOLDER
 from ..sinks import JsonlSink
 from ..sinks.base import BuiltinSink
 from ..sinks.group import check_sinks
+from ..sinks.mlflow import MlflowSink
 from ..sinks.scalars import ScalarSink
 from ..sinks.trackers import sinks_for
 
@@ -30,33 +31,15 @@ Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def guarded(method: Method) -> Method:
-    """Keep a callback's method from raising into the trainer: it warns once and returns None, unless `strict`.
-
-    What the user's `on_alert` function or signal handler raises is theirs, and passes.
-    """
+    """The guard around a callback's method, so that a failure of ours does not reach the trainer."""
 
     @functools.wraps(method)
     def run(self: "CallbackBase", /, *args: Any, **kwargs: Any) -> Any:
-        try:
+        with Guard(functools.partial(self._report, method.__name__)):
             return method(self, *args, **kwargs)
-        except Exception as error:
-            reraise_if_users(error)
-            frames = traceback.walk_tb(error.__traceback__)
-            if self.config.strict or any(frame.f_code is _call_on_alert.__code__ for frame, _ in frames):
-                raise
-            self._warn_once(
-                f"the callback failed in {method.__name__} ({type(error).__name__}: {error}). Training goes on, and "
-                "some values may be missing; strict=True raises instead",
-                topic="failure",
-            )
-            return None
+        return None
 
     return cast(Method, run)
-
-
-def _call_on_alert(action: Callable[[Alert], object], alert: Alert) -> None:
-    """Its frame in a traceback marks the exception as the user's."""
-    action(alert)
 
 
 class CallbackBase:
@@ -68,7 +51,6 @@ class CallbackBase:
     _waiting: Sequence[ScalarSink] = ()
     """The sinks whose loggers only the training thread may call."""
     _run_file: JsonlSink | None = None
-    _warned: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -87,7 +69,21 @@ class CallbackBase:
         self._metrics, self._rules = check_metrics(metrics), check_rules(rules)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "monitor": None, "_waiting": (), "_run_file": None}
+        kept = {name: value for name, value in vars(self).items() if name not in ("_say", "_patches")}
+        return kept | {"monitor": None, "_waiting": (), "_run_file": None}
+
+    @functools.cached_property
+    def _say(self) -> Notices:
+        return Notices()
+
+    @functools.cached_property
+    def _patches(self) -> Patches:
+        """What is wrapped of the trainer."""
+        return Patches(self._say)
+
+    @property
+    def _in_step(self) -> bool:
+        return self.monitor is not None and self.monitor.in_step
 
     def _start(
         self,
@@ -111,12 +107,12 @@ class CallbackBase:
         for sink in sinks:
             if isinstance(sink, BuiltinSink):
                 sink.use_output_folder(Path(folder))
+            if isinstance(sink, MlflowSink):
+                sink.with_layers = self.config.mlflow_layers
         self._run_file = cast(JsonlSink, sinks[0]) if sinks else None
         self._waiting = [sink for sink in sinks if isinstance(sink, ScalarSink) and sink.on_training_thread]
-        self._warned = frozenset()
+        self._say = Notices()
         mesh = mesh if self._mesh is None else self._mesh
-        if callable(self.config.on_alert):
-            training["on_alert"] = functools.partial(_call_on_alert, self.config.on_alert)
         self.monitor = Monitor(
             model, self.config, sinks=sinks, metrics=self._metrics, rules=self._rules, mesh=mesh, **training
         )
@@ -140,10 +136,14 @@ class CallbackBase:
         for sink in self._waiting:
             sink.deliver(strict=self.config.strict)
 
-    def _warn_once(self, message: str, topic: str) -> None:
-        if topic not in self._warned:
-            self._warned |= {topic}
-            warnings.warn(f"internal-metrics: {message}.", stacklevel=3)
+    def _report(self, place: str, error: Exception) -> None:
+        if self.config.strict:
+            raise error
+        self._say(
+            f"the callback failed in {place} ({described(error)}). Training goes on, and some values may be missing; "
+            "strict=True raises instead",
+            "failure",
+        )
 
     def _copy_logs(self, logs: Mapping[str, Any]) -> None:
         """Add the trainer's further numbers to the history."""

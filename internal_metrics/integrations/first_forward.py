@@ -1,34 +1,33 @@
 """Tell where a step begins under a trainer that does not say so."""
 
-import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..compat.patching import never_compiled_alone
-from ..hooks.site import Detached
+from ..compat.dispatch import is_recording_a_graph
+from ..compat.modules import KEYS, add_first_hook, remove_hooks
+from ..compat.patching import Patches, never_compiled, never_compiled_alone
 
 
-def before_training_forward(model: nn.Module, callback: Callable[[], None]) -> contextlib.ExitStack:
-    """Call `callback` ahead of each forward pass with gradients, until the result is closed."""
-    hooks = contextlib.ExitStack()
-    # A loop may call the parts of a wrapper, such as a policy and a value model, and never the wrapper itself.
-    for name, module in model.named_modules():
-        if name.count(".") < 2 and not isinstance(module, torch.jit.ScriptModule):
-            hooks.callback(module.register_forward_pre_hook(_Hook(callback), prepend=True).remove)
-    return hooks
+def before_training_forward(
+    patches: Patches, modules: Iterable[nn.Module], callback: Callable[[], None], *, breaks_graphs: bool = False
+) -> None:
+    """Until the patches close, call back ahead of each forward pass with gradients.
 
-
-class _Hook:
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback = callback
+    Inside a compiled graph that is left out, unless it `breaks_graphs`.
+    """
 
     @never_compiled_alone
-    def __call__(self, module: nn.Module, args: Any) -> None:
-        if not torch.compiler.is_compiling() and module.training and torch.is_grad_enabled():
-            self._callback()
+    def hook(module: nn.Module, args: Any) -> None:
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and module.training and torch.is_grad_enabled() and not is_recording_a_graph():
+            callback()
 
-    def __reduce__(self) -> Any:
-        return Detached, ()  # a copy of the model is not watched
+    key = next(KEYS)
+    for module in modules:
+        if not isinstance(module, torch.jit.ScriptModule):
+            patches.on_close(functools.partial(remove_hooks, module, key))
+            add_first_hook(module, key, never_compiled(hook) if breaks_graphs else hook)

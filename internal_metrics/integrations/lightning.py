@@ -1,29 +1,23 @@
 """The callback for Lightning."""
 
-import contextlib
 import importlib.util
-import inspect
-import itertools
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from ..compat.patching import intercept
+from ..compat.patches import Patch
 from ..compat.trainers import skip_lightning_checkpoints
 from ..extras import require
 from ..hooks.discovery.wrappers import class_names
 from .base import CallbackBase, guarded
-from .meeting import all_ranks_meet
 
 if "pytorch_lightning" in sys.modules and importlib.util.find_spec("lightning") is None:  # only the older name
     from pytorch_lightning import Callback
 else:
     require("lightning.pytorch", "lightning", "The Lightning callback")
     from lightning.pytorch import Callback  # type: ignore[no-redef,assignment,unused-ignore]
-
-_RUNS = itertools.count()
 
 
 class InternalMetricsCallback(CallbackBase, Callback):
@@ -54,14 +48,13 @@ class InternalMetricsCallback(CallbackBase, Callback):
     _loaded: dict[str, Any] | None = None
     _trainer: Any = None
     """The Trainer, while a run is monitored."""
-    _patch: contextlib.ExitStack | None = None
-    _in_step = _gradients_read = False
-    _steps = _run_number = 0
+    _gradients_read = False
+    _steps = 0
     _copied: Mapping[str, Any] | None = None
     """Lightning's logged values as they were last seen."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_trainer": None, "_patch": None}
+        return {**super().__getstate__(), "_trainer": None}
 
     @property
     def state_key(self) -> str:
@@ -99,10 +92,9 @@ class InternalMetricsCallback(CallbackBase, Callback):
             scaler=getattr(trainer.precision_plugin, "scaler", None),
             is_last_backward=lambda: False,  # on_after_backward reads the gradients
         )
-        self._trainer, self._in_step, self._run_number = trainer, False, next(_RUNS)
-        self._patch = contextlib.ExitStack()
-        if inspect.ismethod(trainer.save_checkpoint):  # `on_save_checkpoint` comes before the saving, with no path
-            self._patch.enter_context(intercept(trainer.save_checkpoint, self._save_checkpoint))
+        self._trainer = trainer
+        # `on_save_checkpoint` comes before the saving, with no path.
+        self._patches.intercept(Patch.LIGHTNING_CHECKPOINT, self._save_checkpoint, trainer)
 
     @guarded
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
@@ -111,7 +103,7 @@ class InternalMetricsCallback(CallbackBase, Callback):
         self._gradients_read = False
         if not self._in_step:
             self._copy_new_logs(trainer)
-            self._in_step, self._global_step = True, trainer.global_step
+            self._global_step = trainer.global_step
             ends_epoch = batch_idx + trainer.accumulate_grad_batches >= trainer.num_training_batches
             last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
             last_step = 0 < trainer.max_steps <= trainer.global_step + len(trainer.optimizers)
@@ -173,9 +165,7 @@ class InternalMetricsCallback(CallbackBase, Callback):
         """Detach, keeping the state for a checkpoint that is saved because of the exception, such as SIGTERM's."""
         try:
             if self._trainer is not None:
-                self._loaded = self._state_of_one_rank(self._steps) | {"global_step": self._global_step}
-                if all_ranks_meet(f"{self._run_number}/{trainer.global_step}"):  # one rank may have raised alone
-                    self._loaded = self.state_dict()
+                self._loaded = self.state_dict()
         finally:
             self._stop(error=True)
 
@@ -213,7 +203,7 @@ class InternalMetricsCallback(CallbackBase, Callback):
     def _end_step_if_over(self, trainer: Any) -> None:
         assert self.monitor is not None
         if self._in_step and trainer.global_step != self._global_step:
-            self._in_step, self._global_step, self._steps = False, trainer.global_step, self._steps + 1
+            self._global_step, self._steps = trainer.global_step, self._steps + 1
             self.monitor.end_step()
 
     @guarded
@@ -226,9 +216,7 @@ class InternalMetricsCallback(CallbackBase, Callback):
 
     def _stop(self, *, error: bool = False) -> None:
         self._trainer = self._copied = None
-        if self._patch is not None:
-            self._patch.close()
-            self._patch = None
+        self._patches.close()
         super()._stop(error=error)
 
 

@@ -1,6 +1,5 @@
 """Megatron-Core, which leaves the loop to its user, and Megatron-LM's `pretrain`, which is one such loop."""
 
-import importlib
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,14 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from ..alerts import RuleFunction
-from ..compat.patching import intercept
+from ..compat.optimizers import listen
+from ..compat.patches import Patch
+from ..compat.patching import never_compiled
 from ..hooks.discovery.wrappers import class_names
-from ..hooks.site import Detached
 from ..metrics.custom import Metric
 from ..monitor import ConfigSource
 from ..record import Sink
 from ..sinks import TensorBoardSink, WandbSink
 from .base import guarded
+from .first_forward import before_training_forward
 from .pretraining import Attachment, on_this_rank, rank
 
 
@@ -91,23 +92,21 @@ class MegatronAttachment(Attachment):
         folder = Path(folder or getattr(arguments, "save", None) or ".")
         writes = rank() == 0 or bool(loggers)
         self._start(parts, folder, writes, map(on_this_rank, loggers), 0, None, optimizer=optimizer)
-        optimizer._internal_metrics = self
-        self._undo.callback(delattr, optimizer, "_internal_metrics")
+        self._mark(optimizer)
+        patches = self._patches
         if "MegatronOptimizer" in class_names(optimizer):
-            self._wrap(optimizer, "step", self._step)
+            patches.replace(Patch.MEGATRON_STEP, self._step, optimizer)
         else:  # a scheduler of torch's would mind a wrapped `step`
-            self._undo.callback(optimizer.register_step_pre_hook(_Hook(self._begin_step)).remove)
-            self._undo.callback(optimizer.register_step_post_hook(_Hook(self._end_step)).remove)
-        for part in parts:
-            self._undo.callback(part.register_forward_pre_hook(_Hook(self._before_forward, part), prepend=True).remove)
-        checkpoints = importlib.import_module("megatron.core.dist_checkpointing")
-        self._undo.enter_context(intercept(checkpoints.save, self._save))
-        self._undo.enter_context(intercept(checkpoints.load, self._load))
-        self._undo.enter_context(intercept(_loss_calculation(), self._calculate_loss))
-
-    def _before_forward(self, part: nn.Module) -> None:
-        if part.training and torch.is_grad_enabled():
-            self._begin_step()
+            listen(
+                patches,
+                never_compiled(lambda *_: self._begin_step()),
+                never_compiled(lambda *_: self._end_step()),
+                optimizer,
+            )
+        before_training_forward(patches, parts, self._begin_step, breaks_graphs=True)
+        patches.intercept(Patch.MEGATRON_CHECKPOINT, self._save, name="save")
+        patches.intercept(Patch.MEGATRON_CHECKPOINT, self._load, name="load")
+        patches.intercept(Patch.MEGATRON_LOSS, self._calculate_loss)
 
     @guarded
     def _begin_step(self) -> None:
@@ -117,7 +116,6 @@ class MegatronAttachment(Attachment):
             self._resume()
         self._steps_done += 1
         self.monitor.begin_step(last=self._steps_done == getattr(self._arguments, "train_iters", None))
-        self._in_step = True
 
     def _resume(self) -> None:
         """By the user's count, or Megatron-LM's, which fine-tuning resets, or else the checkpoint's."""
@@ -172,25 +170,6 @@ class MegatronAttachment(Attachment):
             step = next((count for count in counts if isinstance(count, int)), None)
             self._loaded = self._load_state(checkpoint) or (None if step is None else {"step": step})
             self._resumes |= self._loaded is not None
-
-
-class _Hook:
-    """Calls a function with fixed arguments. In a copy or a pickle of its holder, it does nothing."""
-
-    def __init__(self, function: Callable[..., None], *args: Any) -> None:
-        self._function, self._args = function, args
-
-    @torch.compiler.disable
-    def __call__(self, *_: Any) -> None:
-        self._function(*self._args)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Detached, ()
-
-
-def _loss_calculation() -> Any:
-    """The function through which every schedule calls the user's loss function: `(model, output, loss_func, ...)`."""
-    return importlib.import_module("megatron.core.pipeline_parallel.schedules").forward_step_calc_loss
 
 
 def _training_globals() -> tuple[Any, Any, Any]:

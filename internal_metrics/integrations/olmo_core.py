@@ -157,7 +157,7 @@ class _Run(CallbackBase):
         super().__init__(*args, **kwargs)
         self.outbox, self.is_running = _Outbox(), False
         self.saved: dict[str, Any] = {}
-        self._first_step, self._in_step = 0, False
+        self._first_step = 0
 
     def start(self, trainer: Any) -> None:
         module, remote = trainer.train_module, "://" in os.fspath(trainer.save_folder)
@@ -177,13 +177,12 @@ class _Run(CallbackBase):
     def begin_step(self, trainer: Any) -> None:
         assert self.monitor is not None
         self.monitor.begin_step(last=trainer.global_step == trainer.max_steps)
-        self._in_step = True
 
     @guarded
     def end_step(self, trainer: Any) -> None:
         if self.monitor is None or not self._in_step:
             return
-        step, self._in_step = trainer.global_step, False
+        step = trainer.global_step
         if (loss := trainer.get_metric(TRAIN_CE_LOSS_METRIC)) is not None:
             self.monitor.log_from_trainer({"loss": local(loss)})
         self.monitor.end_step()
@@ -218,7 +217,7 @@ class _Run(CallbackBase):
 
     @guarded
     def finish(self, *, error: bool) -> None:
-        self.is_running = self._in_step = False
+        self.is_running = False
         self._stop(error=error)
 
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,6 @@ from ..sinks.base import BuiltinSink
 from .base import CallbackBase, guarded
 
 STATE_FILE = "internal_metrics.json"
-_MISSING = object()
 
 
 def rank() -> int:
@@ -34,46 +32,27 @@ class Attachment(CallbackBase):
     The checkpoint's own content is untouched, so it loads with or without us, however it was saved.
     """
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        self._undo = contextlib.ExitStack()
-        self._in_step = False
-
     def close(self, *, error: bool = False) -> None:
         """Finish writing, and leave the framework's objects as they were.
 
         Args:
             error: Whether the run ends with an exception.
         """
-        self._in_step = False
-        with self._undo:
+        with contextlib.closing(self._patches):
             self._finish(error)
 
     @guarded
     def _finish(self, error: bool) -> None:
         self._stop(error=error)
 
-    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """Until `close()`, turn calls of one object's method into `around(original, *args, **kwargs)`."""
-        own, wrapper = vars(owner).get(name, _MISSING), functools.partial(around, getattr(owner, name))
-        is_open = True
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            return (wrapper if is_open else wrapper.args[0])(*args, **kwargs)
-
-        def restore() -> None:
-            nonlocal is_open
-            is_open = False  # someone may have wrapped ours since
-            if vars(owner).get(name) is call:
-                delattr(owner, name) if own is _MISSING else setattr(owner, name, own)
-
-        setattr(owner, name, call)
-        self._undo.callback(restore)
+    def _mark(self, owner: Any) -> None:
+        """Until `close()`, show on a framework's object that we are attached to it."""
+        self._patches.on_close(functools.partial(vars(owner).pop, "_internal_metrics", None))
+        owner._internal_metrics = self
 
     @guarded
     def _end_step(self) -> None:
         if self._in_step and self.monitor is not None:
-            self._in_step = False
             self.monitor.end_step()
             self._deliver()
 
@@ -85,7 +64,7 @@ class Attachment(CallbackBase):
         try:
             state = self.monitor.state_dict()
             if "://" in str(checkpoint):
-                self._warn_once("checkpoints are not local, so a resumed run will lack the count of tokens", "remote")
+                self._say("checkpoints are not local, so a resumed run will lack the count of tokens", "remote")
             elif rank() == 0:
                 Path(checkpoint).mkdir(parents=True, exist_ok=True)
                 unfinished = Path(checkpoint, f"{STATE_FILE}.partial")
@@ -107,6 +86,6 @@ class Attachment(CallbackBase):
         except (FileNotFoundError, NotADirectoryError):
             return None
         except (OSError, ValueError) as error:
-            self._warn_once(f"{path} cannot be read ({error}), so the metrics resume without their state", "state")
+            self._say(f"{path} cannot be read ({error}), so the metrics resume without their state", "state")
             return None
         return state

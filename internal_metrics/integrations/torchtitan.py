@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ..alerts import RuleFunction
+from ..compat.patches import Patch
 from ..hooks.channel import local
 from ..hooks.discovery.wrappers import class_names
 from ..metrics.custom import Metric
@@ -67,8 +68,7 @@ class TorchtitanAttachment(Attachment):
         super().__init__(config, **settings)
         self._trainer = trainer
         self._loss: Tensor | None = None
-        trainer._internal_metrics = self
-        self._undo.callback(delattr, trainer, "_internal_metrics")
+        self._mark(trainer)
         self._wrap(trainer, "train", self._run_and_close)
         self._wrap(trainer, "close", self._close_first)
         self._wrap(trainer, "train_step", self._train_step)
@@ -80,6 +80,9 @@ class TorchtitanAttachment(Attachment):
             self._wrap(trainer.checkpointer, _SAVE_DECISION, self._should_save)
         if hasattr(trainer, "validator"):
             self._wrap(trainer.validator, "validate", self._validate)
+
+    def _wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        self._patches.replace(Patch.TORCHTITAN, around, owner, name)
 
     def _run_and_close(self, train: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         try:
@@ -134,7 +137,7 @@ class TorchtitanAttachment(Attachment):
     def _begin_step(self) -> None:
         if self.monitor is not None:
             self.monitor.begin_step(last=self._trainer.step == self._trainer.config.training.steps)
-            self._in_step, self._loss = True, None
+            self._loss = None
 
     @guarded
     def _add_loss(self, loss: Tensor) -> None:

@@ -1,16 +1,16 @@
 """The callback for `transformers.Trainer` and the trainers built on it."""
 
-import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..compat.patching import intercept
-from ..compat.trainers import checkpoint_method, loop_methods, output_folder
+from ..compat.patches import Patch
+from ..compat.patching import Patches
+from ..compat.trainers import loop_methods, output_folder
 from ..extras import require
 from .base import CallbackBase, guarded
 from .first_forward import before_training_forward
@@ -47,20 +47,18 @@ class InternalMetricsCallback(CallbackBase, TrainerCallback):
         >>> callback.monitor.latest()["scalars"]["grad_norm/total"]
     """
 
-    _patch: contextlib.ExitStack | None = None
-    _forward_hooks: contextlib.ExitStack | None = None
+    _forward_hooks: Patches | None = None
     """They begin the steps, for as long as the trainer has sent no `on_step_begin`."""
     _state: Any = None
     """The Trainer's state, while a run is monitored."""
     _key = STATE_KEY
-    _in_step = False
     _ended = _stored = _saved = -1
     """The Trainer's step count when the monitor's step last ended, its state was last taken, and a checkpoint seen."""
     _losses: Sequence[Tensor] = ()
     """What `training_step` returned for each micro-batch. The Trainer scales them so that their sum is the loss."""
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_patch": None, "_forward_hooks": None, "_state": None, "_losses": ()}
+        return {**super().__getstate__(), "_forward_hooks": None, "_state": None, "_losses": ()}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """Attach to the model as the Trainer has wrapped it."""
@@ -83,18 +81,16 @@ class InternalMetricsCallback(CallbackBase, TrainerCallback):
             is_last_backward=(lambda: accelerator.sync_gradients) if accelerator else None,
         )
         self._state, self._ended, self._stored, self._saved = state, state.global_step, -1, -1
-        self._patch = contextlib.ExitStack()
         if not stock_loop:
-            self._forward_hooks = before_training_forward(model, self._begin_step)
+            self._forward_hooks = Patches(self._say)
+            before_training_forward(self._forward_hooks, _likely_entries(model), self._begin_step)
         if trainer:
-            wrappers: list[tuple[Any, Callable[..., Any]]] = [
-                (trainer.training_step, self._training_step),
-                (checkpoint_method(trainer), functools.partial(self._save_checkpoint, trainer)),
-                *((method, self._stop_on_error) for method in loop_methods(trainer, stock_loop=stock_loop)),
-            ]
-            for method, wrapper in wrappers:
-                if function := _function_behind(method):
-                    self._patch.enter_context(intercept(function, wrapper))
+            self._patches.intercept(Patch.TRAINER_STEP, self._training_step, trainer)
+            self._patches.intercept(
+                Patch.TRAINER_CHECKPOINT, functools.partial(self._save_checkpoint, trainer), trainer
+            )
+            for owner, name in loop_methods(trainer, stock_loop=stock_loop):
+                self._patches.intercept(Patch.TRAINER_LOOP, self._stop_on_error, owner, name)
 
     @guarded
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -106,7 +102,7 @@ class InternalMetricsCallback(CallbackBase, TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         """End the monitor's step, and do what its alerts ask."""
         if self.monitor is None or self._state is None:
-            self._warn_once("the trainer went on after an exception, and the rest of the run is not measured", "over")
+            self._say("the trainer went on after an exception, and the rest of the run is not measured", "over")
             return
         if self._in_step or self._ended != state.global_step:
             self._end_step()
@@ -166,18 +162,17 @@ class InternalMetricsCallback(CallbackBase, TrainerCallback):
         if self.monitor is not None and self._state is not None and not self._in_step:
             self._losses = ()
             self.monitor.begin_step(last=self._state.global_step + 1 == self._state.max_steps)
-            self._in_step = True
 
     def _end_step(self) -> None:
         assert self.monitor is not None
         if not self._in_step:  # an empty step keeps our count with the trainer's
-            self._warn_once(
+            self._say(
                 "a step ended whose beginning was not seen, so it is not measured. In a loop of your own, call "
                 "callback_handler.on_step_begin before each step",
                 "no beginning",
             )
             self._begin_step()
-        self._in_step, self._ended = False, self._state.global_step
+        self._ended = self._state.global_step
         try:
             if self._losses:
                 self.monitor.log_from_trainer({"loss": sum(self._losses[1:], self._losses[0])})
@@ -186,7 +181,7 @@ class InternalMetricsCallback(CallbackBase, TrainerCallback):
 
     def _catch_up(self) -> None:
         if self.monitor is not None and self._state is not None:
-            self.monitor.state_dict()  # reduces the steps since the last sample over ranks, which closing does not
+            self.monitor.state_dict()  # reduces the steps since the last sample, while the trackers still run
             self.monitor.latest()
 
     def _before_saving(self, state: Any, control: Any) -> None:
@@ -255,11 +250,9 @@ class InternalMetricsCallback(CallbackBase, TrainerCallback):
             self._forward_hooks = None
 
     def _stop(self, *, error: bool = False) -> None:
-        self._losses, self._state, self._in_step = (), None, False
+        self._losses, self._state = (), None
         self._remove_forward_hooks()
-        if self._patch is not None:
-            self._patch.close()
-            self._patch = None
+        self._patches.close()
         super()._stop(error=error)
 
 
@@ -273,9 +266,6 @@ def _calling_trainer() -> tuple[Any, bool]:
     return frame.f_locals["self"], frame.f_globals.get("__name__") == Trainer.__module__
 
 
-def _function_behind(step: Any) -> Any:
-    """The Python function or method that a call runs, if any. Users replace methods with partials and objects."""
-    while isinstance(step, functools.partial):
-        step = step.func
-    step = step if step is None or inspect.isroutine(step) else step.__call__
-    return step if inspect.isfunction(getattr(step, "__func__", step)) else None
+def _likely_entries(model: nn.Module) -> list[nn.Module]:
+    """A loop may call the parts of a wrapper, such as a policy and a value model, and never the wrapper itself."""
+    return [module for name, module in model.named_modules() if name.count(".") < 2]

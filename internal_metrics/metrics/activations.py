@@ -13,10 +13,10 @@ from ..hooks.discovery.layers import Layers
 from ..hooks.events import BlockEvent, Probe, ProbesEvent
 from ..hooks.probes import token_norms, widen_norms
 from ..hooks.types import Unreadable
-from ..signals.statistics import Merge, upload
-from ..signals.table import Column
+from ..signals.signal import Reduce, Signal, When
+from ..signals.statistics import upload
 from ..steps import Step
-from .base import BaseMetric, Context, Slot, Totals, Values
+from .base import BaseMetric, Context, Totals, Values
 from .token_buffer import TokenBuffer
 
 _FUSED = "the head was not called on a real token in this step; a fused loss never calls it"
@@ -56,14 +56,17 @@ class Activations(BaseMetric):
         self._places = functools.lru_cache(maxsize=16)(self._upload_places)
         self._probed: Tensor | None = None  # [squares and elements, blocks and one more for all other probes]
         self._narrow: torch.device | None = None  # one on which norms were taken in float32, where they may overflow
+        self._device = context.stats.device
         self._overflowed: set[str] = set()
 
-    def columns(self) -> Iterator[Column]:
-        yield Column("sums", size=2 * (len(self._blocks) + 1), detail=True)
-
-    def slots(self) -> Iterator[Slot]:
+    def signals(self) -> Iterator[Signal]:
+        yield Signal("sums", when=When.RECENT_STEPS, size=2 * (len(self._blocks) + 1))
         for layer in self.watched(self.layers.blocks):
-            yield from (Slot(layer, "squares"), Slot(layer, "elements"), Slot(layer, "largest", Merge.MAX))
+            yield from (
+                Signal("squares", layer=layer),
+                Signal("elements", layer=layer),
+                Signal("largest", Reduce.MAX, layer=layer),
+            )
 
     def why_absent(self, tag: str, layer: str) -> str | None:
         if layer in self._overflowed:
@@ -109,8 +112,8 @@ class Activations(BaseMetric):
         self._buffer.clear()
         self._probed = None
 
-    def read_step(self, columns: Mapping[str, list[float]], step: Step) -> None:
-        sums = columns.get("sums", [])
+    def read_step(self, signals: Mapping[str, list[float]], step: Step) -> None:
+        sums = signals.get("sums", [])
         for block, squares, elements in zip(self._blocks, sums, sums[len(self._blocks) + 1 :], strict=False):
             if math.isinf(squares) and self._narrow is not None:
                 widen_norms(self._narrow)
@@ -124,7 +127,7 @@ class Activations(BaseMetric):
                 continue
             if math.isinf(stats["squares"][0]) and math.isfinite(stats["largest"][0]):
                 self._overflowed.add(layer)
-                widen_norms(self._narrow or self.context.stats.device)
+                widen_norms(self._narrow or self._device)
             else:
                 yield f"act_rms/{layer}", math.sqrt(stats["squares"][0] / elements)
             yield f"act_max/{layer}", stats["largest"][0]
@@ -157,8 +160,8 @@ class OutputLogits(BaseMetric):
 
     flags = ("output_logits",)
 
-    def slots(self) -> Iterator[Slot]:
-        return (Slot(layer, name) for layer in self.watched(self.layers.heads) for name in ("logz", "tokens"))
+    def signals(self) -> Iterator[Signal]:
+        return (Signal(name, layer=layer) for layer in self.watched(self.layers.heads) for name in ("logz", "tokens"))
 
     def why_absent(self, tag: str, layer: str) -> str:
         return _FUSED

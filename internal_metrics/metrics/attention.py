@@ -11,8 +11,8 @@ from ..hooks.batch import Batch
 from ..hooks.buffer import Buffer
 from ..hooks.events import AttentionEvent
 from ..hooks.types import AttnShape, Unreadable, Wanted
-from ..signals.statistics import Merge
-from .base import BaseMetric, Context, Slot, Totals, Values, ratio
+from ..signals.signal import Reduce, Signal
+from .base import BaseMetric, Context, Totals, Values, ratio
 
 _UNDECLARED_HEADS = 256
 _MAXIMA = ("attn_max_lse", "attn_max_logits")
@@ -42,15 +42,15 @@ class Attention(BaseMetric):
         self.wanted = Wanted(self.config.attn_lse, self.config.attn_logits, self.config.attn_entropy)
         self._lses: Buffer[object, tuple[str, int, Tensor]] = Buffer(self._reduce_lses)
 
-    def slots(self) -> Iterator[Slot]:
+    def signals(self) -> Iterator[Signal]:
         for layer in self.watched(self.layers.attentions):
             heads = self.layers.heads_of(layer) or _UNDECLARED_HEADS
-            heads *= self.context.topology.tensor.size
+            heads *= self.topology.tensor.size
             for name, wanted in zip(_MAXIMA, self.wanted, strict=False):
                 if wanted:
-                    yield Slot(layer, name, Merge.MAX, heads)
+                    yield Signal(name, Reduce.MAX, size=heads, layer=layer)
             if self.wanted.entropy:
-                yield from (Slot(layer, name, Merge.SUM, heads) for name in ("entropy", "queries"))
+                yield from (Signal(name, size=heads, layer=layer) for name in ("entropy", "queries"))
 
     def why_absent(self, tag: str, layer: str) -> str:
         return f"{super().why_absent(tag, layer)}, or its backend cannot give this statistic"
@@ -93,7 +93,7 @@ class Attention(BaseMetric):
             self.keep_largest(layer, "attn_max_lse", by_head, first)
 
     def _first_head(self, layer: str, batch: Batch, shape: AttnShape) -> int:
-        topology = self.context.topology
+        topology = self.topology
         part = topology.tensor.rank if heads_are_divided(self.context, layer, shape) else 0
         if topology.context.size > 1 and batch.shape is not None:
             if shape.queries == batch.shape[1] * topology.context.size:  # Ulysses: all tokens, some heads

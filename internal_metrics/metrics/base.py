@@ -16,43 +16,46 @@ from ..hooks.discovery.layers import Layers
 from ..hooks.types import Wanted
 from ..parameters.gradients import StepGradients
 from ..parameters.table import Parameters
-from ..signals.statistics import Key, Merge, Stats
-from ..signals.table import Column, Value, Window
+from ..signals.signal import Key, Reduce, Signal, When
+from ..signals.statistics import Stats
+from ..signals.table import StepTable, Value
+from ..state import StepState
 from ..steps import Step
 from .clock import Clock
 
 Values = Iterator[tuple[str, float | list[float]]]
 
 
-class Slot(NamedTuple):
-    """Room that a statistic needs in the reduction over ranks."""
+class TrainingFacts(NamedTuple):
+    """What our thread may know of the optimizers, as of one step."""
 
-    layer: str
-    name: str
-    merge: Merge = Merge.SUM
-    size: int = 1
+    loss_scaled: bool = False
+    adam_eps: float | None = None
+    optimizers: tuple[str, ...] = ()
+    """The names of their classes."""
 
 
 @dataclass
 class Totals:
-    """One metric's statistics for a whole step on all ranks."""
+    """One metric's sampled signals for a whole step on all ranks."""
 
     step: int
     layers: dict[str, dict[str, list[float]]]
-    """Layer, then statistic. A layer that some rank could not measure in full is left out."""
+    """Layer, then signal. A layer that some rank could not measure in full is left out."""
     incomplete: bool
     """Whether any layer was left out."""
     scalars: Mapping[str, float]
     """The tags of the metrics that come earlier in the catalog."""
     steps: list[Step]
     """Every step since the record before, this one included."""
+    training: TrainingFacts
     facts: dict[str, Any]
     """For `compute` to fill: the fields of `StepFacts`, which the alert rules get beside the record."""
 
 
 @dataclass
 class Context:
-    """What the metrics share."""
+    """What the metrics share on the training thread. `read_step` and `compute` must not touch it."""
 
     config: MetricsConfig
     layers: Layers
@@ -62,16 +65,23 @@ class Context:
     stats: Stats
     guard: Callable[..., None]
     """`guard(metric, layer, function, *args)` calls the function, and disables that layer's metric if it fails."""
-    window: Window
+    table: StepTable
     gradients: StepGradients
     """Each parameter's gradient norm in this step. It is read for metrics that set `reads_gradients`."""
     advise: Callable[[str, str], None]
     """`advise(text, topic)` warns the user, once for each topic."""
+    state: StepState
     clock: Clock = field(default_factory=Clock)
-    step: int = 0
-    """The step that is running, or that ran last."""
-    steps_done: int = 0
-    sampled: bool = False
+
+    @property
+    def step(self) -> int:
+        """The number of the step that is open."""
+        return self.state.done + 1
+
+    @property
+    def sampled(self) -> bool:
+        """Whether it is sampled."""
+        return self.state.sampled
 
     def token_share(self, batch: Batch, tokens: int) -> float:
         """This rank's weight in a sum over tokens: tensor-parallel ranks share them, unless they split the sequence."""
@@ -85,10 +95,11 @@ class BaseMetric:
     1. `begin_step`
     2. forward and backward, for each micro-batch: `on_block(event)` and the like, see `metric_set.HANDLERS`
     3. `gradients_final`, before clipping and the optimizer
-    4. `end_step`, after the optimizer, and then `release`
-    5. on another thread, once the ranks have merged theirs: `read_step` for each step since the last, and `compute`
+    4. `before_update`, as each optimizer is about to change the weights
+    5. `end_step`, after the optimizer, and then `release`
+    6. on our own thread, once the ranks have merged theirs: `read_step` for each step since the last, and `compute`
 
-    None of the first four may wait for the device.
+    None of the first five may wait for the device.
     """
 
     flags: ClassVar[tuple[str, ...]] = ()
@@ -108,6 +119,7 @@ class BaseMetric:
 
     def __init__(self, context: Context) -> None:
         self.context, self.config, self.layers = context, context.config, context.layers
+        self.topology, self.advise = context.topology, context.advise
         self.name = type(self).__name__
         self.enabled_flags = [flag for flag in self.flags if getattr(self.config, flag)]
         self.families: list[Family] = [
@@ -120,28 +132,28 @@ class BaseMetric:
 
     def add(self, layer: str, name: str, value: Tensor | float, offset: int = 0) -> None:
         """Add to a sum. A vector starts at `offset`."""
-        self.context.stats.merge(Key(self.name, layer, name, Merge.SUM), value, offset)
+        self.context.stats.merge(Key(self.name, layer, name, Reduce.SUM), value, offset)
 
     def keep_largest(self, layer: str, name: str, value: Tensor | float, offset: int = 0) -> None:
         """Merge into a maximum. A vector starts at `offset`."""
-        self.context.stats.merge(Key(self.name, layer, name, Merge.MAX), value, offset)
+        self.context.stats.merge(Key(self.name, layer, name, Reduce.MAX), value, offset)
+
+    def keep_argmax(self, name: str, value: Tensor) -> None:
+        """Merge into a maximum of the whole model that also tells its rank."""
+        self.context.stats.merge(Key(self.name, "", name, Reduce.ARGMAX), value)
 
     def keep(self, name: str, value: Value) -> None:
-        """Set one of its `columns` for this step."""
-        self.context.window.put(f"{self.name}/{name}", value)
+        """Set this step's value of a signal that every step has."""
+        self.context.table.put(f"{self.name}/{name}", value)
 
-    def slots(self) -> Iterator[Slot]:
-        """Every statistic that it may produce on this rank, on a sampled step."""
-        return iter(())
-
-    def columns(self) -> Iterator[Column]:
-        """The few numbers that it keeps of every step."""
+    def signals(self) -> Iterator[Signal]:
+        """All that it may measure on this rank."""
         return iter(())
 
     def tags(self) -> Iterator[tuple[str, str]]:
-        """Every tag that it should give, with its layer. By default, each of its families for each layer of `slots`."""
+        """Every tag that it should give, with its layer. By default, each family for each layer of `signals`."""
         yield from ((family.name, "") for family in self.families if family.axis == "run")
-        for layer in dict.fromkeys(slot.layer for slot in self.slots()):
+        for layer in dict.fromkeys(signal.layer for signal in self.signals() if signal.when is When.SAMPLED):
             yield from ((f"{family.name}/{layer}", layer) for family in self.families if family.axis != "run")
 
     def why_absent(self, tag: str, layer: str) -> str | None:
@@ -158,6 +170,9 @@ class BaseMetric:
     def gradients_final(self) -> None:
         """Backward has ended. If another backward follows in this step, so does another call, which replaces this."""
 
+    def before_update(self, optimizer: Any) -> None:
+        """The gradients are read and clipped, and this optimizer has yet to apply them. Not in a compiled step."""
+
     def lost_events(self) -> None:
         """Some of this step's events will not come."""
 
@@ -167,15 +182,15 @@ class BaseMetric:
     def release(self) -> None:
         """The step is over or abandoned: drop whatever it held."""
 
-    def read_step(self, columns: Mapping[str, list[float]], step: Step) -> None:
-        """Fill in a step from its `columns`, merged over ranks. Those marked `detail` are absent for old steps."""
+    def read_step(self, signals: Mapping[str, list[float]], step: Step) -> None:
+        """Fill in a step from its own signals, merged over ranks."""
 
     def compute(self, totals: Totals) -> Values:
         """Tags and their values."""
         return iter(())
 
-    def state_dict(self, sum_over_ranks: Callable[[Tensor | float], float]) -> dict[str, Any]:
-        """Its entries in the monitor's state, as JSON values. All ranks call this together."""
+    def state_dict(self) -> dict[str, Any]:
+        """Its entries in the monitor's state, as JSON values."""
         return {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -183,7 +198,7 @@ class BaseMetric:
 
     def take_over(self, old: Any) -> None:
         """The model's modules have changed, and this replaces `old`. No other rank need be doing the same."""
-        self.load_state_dict({"step": self.context.steps_done, **old.state_dict(lambda _: math.nan)})
+        self.load_state_dict({"step": self.context.state.done, **old.state_dict()})
 
 
 def ratio(numerator: float, denominator: float) -> float:

@@ -10,15 +10,16 @@ import math
 import struct
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..parameters.sketch import Part, Reading, Sketcher
+from ..signals.signal import Signal
 from ..signals.statistics import upload
-from .base import BaseMetric, Context, Slot, Totals, Values
+from .base import BaseMetric, Context, Totals, Values
 
 _BUDGET = 16_384
 """The sums of all parts together, if each can have enough."""
@@ -48,7 +49,7 @@ class ChangeRatio(BaseMetric):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         topology = context.topology
-        self._sketcher = Sketcher(context.parameters, context.layers, context.training, topology)
+        self._sketcher = Sketcher(context.parameters, topology)
         self._stage = str(topology.pipeline.rank)
         self._stages: dict[str, list[Part]] = dict(topology.from_all_stages([(self._stage, self._sketcher.parts)]))
         count = sum(map(len, self._stages.values()))
@@ -58,15 +59,15 @@ class ChangeRatio(BaseMetric):
         self._before: Reading | None = None
         self._reasons: dict[str, str] = {}
 
-    def slots(self) -> Iterator[Slot]:
+    def signals(self) -> Iterator[Signal]:
         sketcher, parts = self._sketcher, len(self._sketcher.parts)
         if parts:
-            yield Slot("", f"{self._stage} sketches", size=parts * self._width)
-            yield Slot("", f"{self._stage} states", size=parts + sketcher.row_count * 2)
-            yield Slot("", f"{self._stage} squares", size=sketcher.row_count * 2)
+            yield Signal(f"{self._stage} sketches", size=parts * self._width)
+            yield Signal(f"{self._stage} states", size=parts + sketcher.row_count * 2)
+            yield Signal(f"{self._stage} squares", size=sketcher.row_count * 2)
         if sketcher.sent_size:
-            yield Slot("", "factors", size=sketcher.sent_size)
-            yield Slot("", "first factors", size=sketcher.sent_size)
+            yield Signal("factors", size=sketcher.sent_size)
+            yield Signal("first factors", size=sketcher.sent_size)
 
     def tags(self) -> Iterator[tuple[str, str]]:
         yield from ((f"change_ratio/{layer}", layer) for layer in self.context.parameters.groups)
@@ -121,7 +122,7 @@ class ChangeRatio(BaseMetric):
             if size and layer not in reasons:
                 yield f"change_ratio/{layer}", math.sqrt(change / size)
 
-    def state_dict(self, sum_over_ranks: Callable[[Tensor | float], float]) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         starts = {
             name: [
                 start.signature,

@@ -12,10 +12,10 @@ from ..catalog import Catalog, Family
 from ..hooks.batch import Batch
 from ..hooks.events import AttentionEvent, BlockEvent, RouterEvent
 from ..hooks.types import Unreadable, Wanted
-from ..signals.statistics import Merge
+from ..signals.signal import Reduce, Signal
 from .activations import check_whole_vocabulary, per_token
 from .attention import heads_are_divided
-from .base import BaseMetric, Context, Slot, Totals, Values
+from .base import BaseMetric, Context, Totals, Values
 
 _COUNT = "count"
 _CHUNK_ELEMENTS = 2**24  # bounds the memory of `update`, also on the output logits
@@ -140,9 +140,9 @@ class _UserMetric(BaseMetric):
         super().__init__(context)
         self.metric, self.name = metric, f"the metric {metric.name}"
         self.families = list(catalog_of([metric]).own)
-        # All ranks must lay them out alike. The slots' names let the check at set-up see that they do.
+        # All ranks must lay them out alike. The signals' names let the check at set-up see that they do.
         self.sums, self.maxima = sorted(metric.sums), sorted(metric.maxima)
-        self._sums_slot, self._maxima_slot = f"sums {self.sums}", f"maxima {self.maxima}"
+        self._sums_name, self._maxima_name = f"sums {self.sums}", f"maxima {self.maxima}"
         if not context.topology.from_all_stages(self.watched(self.layer_names())):
             raise ValueError(
                 f"The metric {metric.name} reads {metric.reads!r}, and no such layer is found or watched. "
@@ -152,11 +152,11 @@ class _UserMetric(BaseMetric):
     def layer_names(self) -> Iterable[str]:
         raise NotImplementedError
 
-    def slots(self) -> Iterator[Slot]:
+    def signals(self) -> Iterator[Signal]:
         for layer in self.watched(self.layer_names()):
-            yield Slot(layer, self._sums_slot, size=1 + len(self.metric.sums))
+            yield Signal(self._sums_name, size=1 + len(self.metric.sums), layer=layer)
             if self.metric.maxima:
-                yield Slot(layer, self._maxima_slot, Merge.MAX, len(self.metric.maxima))
+                yield Signal(self._maxima_name, Reduce.MAX, size=len(self.metric.maxima), layer=layer)
 
     def why_absent(self, tag: str, layer: str) -> str:
         return f"{super().why_absent(tag, layer)}, or its compute() returned None"
@@ -172,15 +172,15 @@ class _UserMetric(BaseMetric):
         if real is not None:
             real = real.expand(values.shape[:-1]).flatten().to(device)
             sums, maxima = sums.where(real, 0), maxima.where(real, -math.inf)
-        self.add(layer, self._sums_slot, sums.sum(1) * self.context.token_share(batch, columns.shape[1]))
+        self.add(layer, self._sums_name, sums.sum(1) * self.context.token_share(batch, columns.shape[1]))
         if metric.maxima:
-            self.keep_largest(layer, self._maxima_slot, maxima.amax(1))
+            self.keep_largest(layer, self._maxima_name, maxima.amax(1))
 
     def compute(self, totals: Totals) -> Values:
         metric = self.metric
         for layer, stats in totals.layers.items():
-            count, *sums = stats[self._sums_slot]
-            named = dict(zip([*self.sums, *self.maxima], sums + stats.get(self._maxima_slot, []), strict=True))
+            count, *sums = stats[self._sums_name]
+            named = dict(zip([*self.sums, *self.maxima], sums + stats.get(self._maxima_name, []), strict=True))
             value = metric.compute({_COUNT: round(count), **named}) if round(count) else None
             if isinstance(value, str | list | tuple | dict):
                 raise TypeError(f"compute() must return one number or None, not {type(value).__name__}")
@@ -233,7 +233,7 @@ class _OverAttention(_UserMetric):
         return self.layers.attentions
 
     def on_attention(self, event: AttentionEvent) -> None:
-        if heads_are_divided(self.context, event.layer, event.shape) or self.context.topology.context.size > 1:
+        if heads_are_divided(self.context, event.layer, event.shape) or self.topology.context.size > 1:
             raise Unreadable("under tensor or context parallelism a rank has only some of a query's heads or keys")
         if "softmax_lse" in event.result:
             lse = event.result["softmax_lse"].transpose(1, 2)

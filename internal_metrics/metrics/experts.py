@@ -11,7 +11,8 @@ from ..hooks.events import ExpertsEvent
 from ..hooks.moe.load import sum_per_expert
 from ..hooks.probes import token_norms
 from ..hooks.types import Unreadable
-from .base import BaseMetric, Slot, Totals, Values, ratio
+from ..signals.signal import Signal
+from .base import BaseMetric, Totals, Values, ratio
 from .routing import most_experts
 
 
@@ -20,9 +21,11 @@ class Experts(BaseMetric):
 
     flags = ("experts",)
 
-    def slots(self) -> Iterator[Slot]:
+    def signals(self) -> Iterator[Signal]:
         for layer in self.watched(self.layers.routers):
-            yield from (Slot(layer, name, size=most_experts(self.context, layer)) for name in ("squares", "rows"))
+            yield from (
+                Signal(name, size=most_experts(self.context, layer), layer=layer) for name in ("squares", "rows")
+            )
 
     def why_absent(self, tag: str, layer: str) -> str:
         return (
@@ -30,7 +33,7 @@ class Experts(BaseMetric):
         )
 
     def on_experts(self, event: ExpertsEvent) -> None:
-        if self.context.topology.tensor.size > 1:
+        if self.topology.tensor.size > 1:
             raise Unreadable("under tensor parallelism each rank has only a part of each expert's output")
         squares = (
             token_norms(event.rows).flatten().to(self.context.stats.device).double().square() / event.rows.shape[-1]

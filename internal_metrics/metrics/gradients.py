@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..parameters.members import Member
 from ..parameters.norms import WeightedSums
-from ..parameters.table import Member
-from ..signals.statistics import Merge, upload
-from ..signals.table import Column
+from ..signals.signal import Reduce, Signal, When
+from ..signals.statistics import upload
 from ..steps import Step
-from .base import BaseMetric, Context, Slot, Totals, Values
+from .base import BaseMetric, Context, Totals, Values
 
 _TOTAL = "total"
 _PARTIAL = "partial "
@@ -50,22 +50,24 @@ class Gradients(BaseMetric):
         self._plan: _Plan | None = None
         self._blocks = context.topology.from_all_stages(list(self.layers.blocks))
         self._idle: set[str] = set()
+        self._saw_a_change = False  # of the gradients, while their reading was put off
         self._doubt: str | None = None  # about the last step that was read back
 
-    def slots(self) -> Iterator[Slot]:
+    def signals(self) -> Iterator[Signal]:
         members = self.context.parameters.everything()
         for layer, positions in self._positions(members).items():
-            yield from (Slot(layer, "squares"), Slot(layer, "elements"))
-            for position in positions if self.context.topology.tensor.size > 1 else ():
+            yield from (Signal("squares", layer=layer), Signal("elements", layer=layer))
+            for position in positions if self.topology.tensor.size > 1 else ():
                 shard = members[position].shard
                 if len(shard.shape) == 1 and shard.whole and shard.may_have_partial_gradient:
-                    yield Slot(layer, f"{_PARTIAL}{position} of {self._stage}", size=shard.shape[0])
-
-    def columns(self) -> Iterator[Column]:
-        yield from map(Column, (_TOTAL, "ranks with a gradient", "ranks with partial sums", "changed"))
-        yield Column("blocks", size=len(self._blocks), detail=True)
-        if self.context.topology.stage_ranks > 1:
-            yield Column(_REPLICATED, Merge.MAX, 2 * self.context.topology.pipeline.size)
+                    yield Signal(f"{_PARTIAL}{position} of {self._stage}", size=shard.shape[0], layer=layer)
+        yield from (
+            Signal(name, when=When.EVERY_STEP)
+            for name in (_TOTAL, "ranks with a gradient", "ranks with partial sums", "changed")
+        )
+        yield Signal("blocks", when=When.RECENT_STEPS, size=len(self._blocks))
+        if self.topology.stage_ranks > 1:
+            yield Signal(_REPLICATED, Reduce.MAX, When.EVERY_STEP, size=2 * self.topology.pipeline.size)
 
     def tags(self) -> Iterator[tuple[str, str]]:
         yield f"grad_norm/{_TOTAL}", _TOTAL
@@ -84,6 +86,9 @@ class Gradients(BaseMetric):
             "no backward pass reached it in this step; if the model's forward is bypassed, call read_gradients()"
         )
         return self._doubt or unreached
+
+    def begin_step(self) -> None:
+        self.context.gradients.may_wait &= not self._saw_a_change
 
     def end_step(self) -> None:
         gradients = self.context.gradients
@@ -104,7 +109,7 @@ class Gradients(BaseMetric):
             self.keep("blocks", sums[:-2])
             self.keep(_TOTAL, sums[-2:-1])
             self.keep("ranks with a gradient", 1)
-            if self.context.topology.stage_ranks > 1:
+            if self.topology.stage_ranks > 1:
                 self.keep(_REPLICATED, torch.addcmul(plan.stage_floor, plan.stage_signs, sums[-1:]))
         if not self.context.sampled:
             return
@@ -117,17 +122,17 @@ class Gradients(BaseMetric):
             for position in filter(gradients.partials.__contains__, positions):
                 self.add(layer, f"{_PARTIAL}{position} of {self._stage}", gradients.partials[position])
 
-    def read_step(self, columns: Mapping[str, list[float]], step: Step) -> None:
-        extremes, self._doubt = columns.get(_REPLICATED, []), None
-        if columns["changed"][0]:
-            self._doubt, self.context.gradients.may_wait = _CHANGED, False
+    def read_step(self, signals: Mapping[str, list[float]], step: Step) -> None:
+        extremes, self._doubt = signals.get(_REPLICATED, []), None
+        if signals["changed"][0]:
+            self._doubt, self._saw_a_change = _CHANGED, True
         elif any(most > -least * 1.001 for most, least in zip(extremes[::2], extremes[1::2], strict=True)):
             self._doubt = _UNREDUCED
-            self.context.advise(f"gradient norms are absent, since {_UNREDUCED}", "flag gradients")
+            self.advise(f"gradient norms are absent, since {_UNREDUCED}", "flag gradients")
         # Partial gradients must be summed over ranks before they are squared, which only a sampled step can afford.
-        elif columns["ranks with a gradient"][0] and not columns["ranks with partial sums"][0]:
-            step.history["grad_norm"] = math.sqrt(columns[_TOTAL][0])
-            squares = zip(self._blocks, columns.get("blocks", ()), strict=False)
+        elif signals["ranks with a gradient"][0] and not signals["ranks with partial sums"][0]:
+            step.history["grad_norm"] = math.sqrt(signals[_TOTAL][0])
+            squares = zip(self._blocks, signals.get("blocks", ()), strict=False)
             step.grad_norms = {block: math.sqrt(square) for block, square in squares if square}
 
     def compute(self, totals: Totals) -> Values:
@@ -144,7 +149,7 @@ class Gradients(BaseMetric):
 
     @property
     def _stage(self) -> int:
-        return self.context.topology.pipeline.rank
+        return self.topology.pipeline.rank
 
     def _positions(self, members: list[Member]) -> dict[str, list[int]]:
         """Where each layer's parameters stand among all."""
@@ -157,7 +162,7 @@ class Gradients(BaseMetric):
     def _current_plan(self) -> _Plan:
         members, copies = self.context.gradients.members, self.context.gradients.copies
         if self._plan is None or self._plan.members is not members or self._plan.copies != copies:
-            topology, device, positions = self.context.topology, self.context.stats.device, self._positions(members)
+            topology, device, positions = self.topology, self.context.stats.device, self._positions(members)
             terms = {layer: [(place, 1 / copies[place]) for place in places] for layer, places in positions.items()}
             own = [m.shard.values.numel() / m.shard.copies if m.shard.trainable else 0 for m in members]
             elements = {layer: sum(own[place] for place in places) for layer, places in positions.items()}

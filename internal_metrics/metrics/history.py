@@ -4,26 +4,15 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-import torch
 from torch import Tensor
 
 from ..hooks.events import BatchEvent, LossEvent, MicroBatchEvent
-from ..parameters.norms import as_statistic
-from ..signals.statistics import Merge
-from ..signals.table import Column
+from ..signals.signal import Reduce, Signal, When
+from ..signals.table import mean
 from ..steps import Step
 from .base import BaseMetric, Context
 
 _LOSS_SOURCES = ("trainer", "log", "model")  # the first that has a loss is taken
-
-
-def mean(values: list[Tensor | float], device: torch.device) -> Tensor | float:
-    """The mean of numbers and of tensors with one element, without a wait."""
-    tensors = [as_statistic(value, device).reshape(()) for value in values if isinstance(value, Tensor)]
-    numbers = sum(value for value in values if not isinstance(value, Tensor))
-    if len(values) == 1 or not tensors:
-        return tensors[0] if tensors else numbers / len(values)
-    return (torch.stack(tensors).sum() + numbers) / len(values)
 
 
 class History(BaseMetric):
@@ -37,11 +26,12 @@ class History(BaseMetric):
         self.families = []
         self.release()
 
-    def columns(self) -> Iterator[Column]:
-        yield from map(
-            Column, ("loss", "ranks with a loss", "tokens", "ranks with tokens", "tokens unknown", "samples")
+    def signals(self) -> Iterator[Signal]:
+        yield from (
+            Signal(name, when=When.EVERY_STEP)
+            for name in ("loss", "ranks with a loss", "tokens", "ranks with tokens", "tokens unknown", "samples")
         )
-        yield from (Column(name, Merge.MAX) for name in ("seconds", "wait_seconds"))
+        yield from (Signal(name, Reduce.MAX, When.EVERY_STEP) for name in ("seconds", "wait_seconds"))
 
     def on_loss(self, event: LossEvent) -> None:
         self._losses[event.source].append(event.value)
@@ -59,7 +49,7 @@ class History(BaseMetric):
         self._tokens_unknown = True
 
     def end_step(self) -> None:
-        topology, device = self.context.topology, self.context.stats.device
+        topology, device = self.topology, self.context.stats.device
         if losses := next(filter(None, map(self._losses.get, _LOSS_SOURCES)), None):
             self.keep("loss", mean(losses, device))
             self.keep("ranks with a loss", 1)
@@ -78,8 +68,8 @@ class History(BaseMetric):
         self._tokens: list[Tensor | float] = []
         self._samples, self._tokens_unknown = 0, False
 
-    def read_step(self, columns: Mapping[str, list[float]], step: Step) -> None:
-        values = {name: column[0] for name, column in columns.items()}
+    def read_step(self, signals: Mapping[str, list[float]], step: Step) -> None:
+        values = {name: column[0] for name, column in signals.items()}
         if values["ranks with a loss"]:
             step.history["loss"] = values["loss"] / values["ranks with a loss"]
         if values["ranks with tokens"] and not values["tokens unknown"]:

@@ -10,10 +10,11 @@ from torch import Tensor
 from ..engines.shards import Shard
 from ..parameters.adam import AdamStates, Betas
 from ..parameters.gather import Piece
-from ..parameters.optimized import Optimized, holders
-from ..parameters.sample import Rows, WeightSample, piece_of
+from ..parameters.optimized import holders
+from ..parameters.sample import Rows, piece_of
+from ..signals.signal import Signal
 from ..signals.statistics import upload
-from .base import BaseMetric, Context, Slot, Totals, Values
+from .base import BaseMetric, Context, Totals, Values
 
 WIDTH = 4096
 """The most elements of one group of parameters."""
@@ -26,14 +27,14 @@ class _OverGroups(BaseMetric):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._sample = WeightSample.of(context.parameters, context.layers, context.training)
+        self._sample = context.parameters.sample
         self._rows = Rows(self._sample.groups, WIDTH)
         self._stage = str(context.topology.pipeline.rank)
         layers = [group.layers for group in self._sample.groups]
         self._stages: dict[str, list[tuple[str, ...]]] = dict(context.topology.from_all_stages([(self._stage, layers)]))
 
-    def slots(self) -> Iterator[Slot]:
-        yield Slot("", self._stage, size=2 * len(self._sample.groups))
+    def signals(self) -> Iterator[Signal]:
+        yield Signal(self._stage, size=2 * len(self._sample.groups))
 
     def tags(self) -> Iterator[tuple[str, str]]:
         yield from ((f"{self.family}/{layer}", layer) for layer in self.context.parameters.groups)
@@ -61,7 +62,7 @@ class LostUpdates(_OverGroups):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._optimized = Optimized(context.parameters, context.training, self._sample)
+        self._optimized = context.parameters.optimized
         self._weights, self._gradients = self._rows.gather(), self._rows.gather()
         self._before: Tensor | None = None
         self._gradient: Tensor | None = None

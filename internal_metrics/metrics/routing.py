@@ -1,7 +1,7 @@
 """`router_logits` and `load_balance`."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from ..hooks.events import RouterEvent
 from ..hooks.moe.capacity import has_capacity, limiting_experts
-from ..signals.statistics import Merge, upload
+from ..signals.signal import Reduce, Signal
+from ..signals.statistics import upload
 from .activations import row_extremes
-from .base import BaseMetric, Context, Slot, Totals, Values
+from .base import BaseMetric, Context, Totals, Values
 from .expert_load import ExpertLoads
 from .token_buffer import TokenBuffer
 
@@ -44,13 +45,13 @@ class Routing(BaseMetric):
         self._experts: dict[str, int] = {}
         self._loads = ExpertLoads(context.topology.expert.size)
 
-    def slots(self) -> Iterator[Slot]:
+    def signals(self) -> Iterator[Signal]:
         for layer in self.watched(self.layers.routers):
             if self.config.router_logits:
-                yield from (Slot(layer, "moments", size=4), Slot(layer, "largest", Merge.MAX, 2))
+                yield from (Signal("moments", size=4, layer=layer), Signal("largest", Reduce.MAX, size=2, layer=layer))
             if self.config.load_balance:
-                yield Slot(layer, "load", size=most_experts(self.context, layer))
-                yield from (Slot(layer, "dropped"), Slot(layer, "top_k", Merge.MAX))
+                yield Signal("load", size=most_experts(self.context, layer), layer=layer)
+                yield from (Signal("dropped", layer=layer), Signal("top_k", Reduce.MAX, layer=layer))
 
     def tags(self) -> Iterator[tuple[str, str]]:
         for tag, layer in super().tags():
@@ -92,7 +93,7 @@ class Routing(BaseMetric):
         router = self.layers.routers[layer]
         return has_capacity(router.module) or limiting_experts(router.experts.values()) is not None
 
-    def state_dict(self, sum_over_ranks: Callable[[Tensor | float], float]) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, Any]:
         return self._loads.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:

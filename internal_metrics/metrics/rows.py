@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ..hooks.events import ProbesEvent
-from ..signals.statistics import Merge, upload
-from ..signals.table import Column
+from ..signals.signal import Reduce, Signal, When
+from ..signals.statistics import upload
 from ..steps import Outlier, Step
 from .base import BaseMetric, Context
 
-# One float64 holds, from the highest digits down: the logarithm of the score, then rank, micro-batch and row.
-_RANKS, _MICRO_BATCHES, _ROWS = 2**14, 2**9, 2**12
-_PLACES, _STEPS_PER_NAT = _RANKS * _MICRO_BATCHES * _ROWS, 1024
+# One float64 holds, from the highest digits down: the logarithm of the score, then micro-batch and row.
+_MICRO_BATCHES, _ROWS = 2**9, 2**12
+_PLACES, _STEPS_PER_NAT = _MICRO_BATCHES * _ROWS, 1024
 _LARGEST_LOG = 60
 
 
@@ -40,11 +40,14 @@ class Rows(BaseMetric):
     def __init__(self, context: Context) -> None:
         super().__init__(context)
         self.families = []
-        self._uploaded_places = functools.lru_cache(maxsize=16)(_upload_places)
+        self._uploaded_places = functools.lru_cache(maxsize=16)(upload)
         self.release()
 
-    def columns(self) -> Iterator[Column]:
-        yield from (Column("highest", Merge.MAX, 4), Column("moments", size=12))
+    def signals(self) -> Iterator[Signal]:
+        yield from (
+            Signal("highest", Reduce.ARGMAX, When.EVERY_STEP, size=4),
+            Signal("moments", when=When.EVERY_STEP, size=12),
+        )
 
     def on_probes(self, event: ProbesEvent) -> None:
         """Backward begins at the loss, so a micro-batch's first gradient is the last hidden state's."""
@@ -63,7 +66,7 @@ class Rows(BaseMetric):
     def end_step(self) -> None:
         for micro_batch in list(self._ends):
             self._score(micro_batch)
-        topology, device = self.context.topology, self.context.stats.device
+        topology, device = self.topology, self.context.stats.device
         # Tensor-parallel ranks have the same rows, and only a pipeline's last stage sees the loss.
         if not self._scores or topology.tensor.rank or topology.pipeline.rank != topology.pipeline.size - 1:
             return
@@ -72,7 +75,7 @@ class Rows(BaseMetric):
         logs = scores.to(device).double().log().nan_to_num(math.nan, math.nan, math.nan)
         ones = logs.clamp(1, 1)  # NaN stays NaN
         self.keep("moments", torch.stack([ones, logs, logs.square()], 1).nansum(2))
-        places = self._uploaded_places(tuple(self._places), topology.rank, device)
+        places = self._uploaded_places(tuple(self._places), device)
         codes = places.add((logs * _STEPS_PER_NAT).round(), alpha=_PLACES)
         self.keep("highest", codes.nan_to_num(-math.inf).amax(1))
 
@@ -82,9 +85,10 @@ class Rows(BaseMetric):
         self._scores: list[Tensor] = []
         self._places: list[int] = []
 
-    def read_step(self, columns: Mapping[str, list[float]], step: Step) -> None:
-        found = [_outlier(code, *columns["moments"][3 * n : 3 * n + 3]) for n, code in enumerate(columns["highest"])]
-        step.is_single_process = self.context.topology.world == 1
+    def read_step(self, signals: Mapping[str, list[float]], step: Step) -> None:
+        highest = enumerate(zip(signals["highest"], signals["highest rank"], strict=True))
+        found = [_outlier(code, int(rank), *signals["moments"][3 * n : 3 * n + 3]) for n, (code, rank) in highest]
+        step.is_single_process = self.topology.world == 1
         step.worst_predicted, step.largest_gradient = (
             min(filter(None, found[score::2]), key=lambda outlier: round(outlier.spread, 6), default=None)
             for score in (0, 1)
@@ -109,15 +113,11 @@ class Rows(BaseMetric):
         self._places += range(micro_batch * _ROWS, micro_batch * _ROWS + rows)
 
 
-def _upload_places(places: tuple[int, ...], rank: int, device: torch.device) -> Tensor:
-    return upload([rank % _RANKS * _MICRO_BATCHES * _ROWS + place for place in places], device)
-
-
 def _order(gradient: _Gradient) -> int:
     return gradient.order
 
 
-def _outlier(code: float, rows: float, total: float, squares: float) -> Outlier | None:
+def _outlier(code: float, rank: int, rows: float, total: float, squares: float) -> Outlier | None:
     if rows < 2:
         return None
     level, place = divmod(int(code), _PLACES)
@@ -126,5 +126,4 @@ def _outlier(code: float, rows: float, total: float, squares: float) -> Outlier 
     # `highest` is rounded, so the others' squares are found from the deviations, where that does little harm.
     deviations = squares - total**2 / rows - (highest - total / rows) ** 2 * rows / others
     spread = math.sqrt(max(0.0, deviations) / (others - 1)) if others > 1 else 0.0
-    rank, place = divmod(place, _MICRO_BATCHES * _ROWS)
     return Outlier(rank, *divmod(place, _ROWS), round(rows), math.exp(highest - mean), spread)

@@ -10,8 +10,8 @@ from ..flops.modules import ModelMatrices
 from ..flops.peaks import UnknownPeak, device_peak_tflops
 from ..hooks.events import AttentionEvent, BlockEvent, CallsEvent, FrozenAttentionEvent, RouterEvent
 from ..hooks.types import Unreadable
-from ..signals.statistics import Merge
-from .base import BaseMetric, Context, Slot, Totals, Values
+from ..signals.signal import Reduce, Signal
+from .base import BaseMetric, Context, Totals, Values
 from .flop_count import FlopCount
 
 
@@ -33,12 +33,12 @@ class Throughput(BaseMetric):
         self._devices: set[torch.device] = set()  # a process may use several, under device_map or DataParallel
         self._why_no_peak: str | None = None
 
-    def slots(self) -> Iterator[Slot]:
+    def signals(self) -> Iterator[Signal]:
         yield from (
-            Slot("", "flops"),
-            Slot("", "devices"),
-            Slot("", "peak"),
-            Slot("", "recompiles", Merge.MAX),
+            Signal("flops"),
+            Signal("devices"),
+            Signal("peak"),
+            Signal("recompiles", Reduce.MAX),
         )
 
     def why_absent(self, tag: str, layer: str) -> str:

@@ -1,14 +1,15 @@
 """`tokens`: exact counts, kept on every step and reduced on sampled ones."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
 from ..hooks.events import BatchEvent, LabelsEvent
-from ..signals.statistics import Key, Merge
-from .base import BaseMetric, Context, Slot, Totals, Values
+from ..signals.signal import Key, Reduce, Signal, When
+from ..steps import Step
+from .base import BaseMetric, Context, Totals, Values
 
 
 class Tokens(BaseMetric):
@@ -26,9 +27,10 @@ class Tokens(BaseMetric):
         self._last_reduced = 0
         self._step: list[Tensor | int] = []
 
-    def slots(self) -> Iterator[Slot]:
-        yield from (Slot("", name) for name in ("real", "positions", "labelled", "counted"))
-        yield Slot("", "own", Merge.LOCAL)
+    def signals(self) -> Iterator[Signal]:
+        yield from (Signal(name) for name in ("real", "positions", "labelled"))
+        yield Signal("counted", when=When.EVERY_STEP)
+        yield Signal("own", Reduce.LOCAL)
 
     def suits_the_model(self) -> bool:
         return bool(self.layers.embeddings)
@@ -50,11 +52,11 @@ class Tokens(BaseMetric):
         real = batch.count(batch.shape)
         self._step.append(real.to(self.context.stats.device) if isinstance(real, Tensor) else real)
         if self.context.sampled:
-            self.add("", "positions", math.prod(batch.shape) * self.context.topology.token_share)
+            self.add("", "positions", math.prod(batch.shape) * self.topology.token_share)
 
     def on_labels(self, event: LabelsEvent) -> None:
         """Count the labelled tokens of a micro-batch."""
-        topology, labels = self.context.topology, event.batch.labels
+        topology, labels = self.topology, event.batch.labels
         wanted = self.context.sampled and topology.pipeline.rank == topology.pipeline.size - 1
         if wanted and labels is not None and labels.ndim == 2 and not labels.is_floating_point():
             self.add("", "labelled", (labels >= 0).sum().to(self.context.stats.device).double() / topology.tensor.size)
@@ -64,17 +66,18 @@ class Tokens(BaseMetric):
 
     def end_step(self) -> None:
         real, counted = sum(self._step[1:], self._step[0]) if self._step else 0, self._counted
-        self._counted = (counted.to(self.context.stats.device) if isinstance(counted, Tensor) else counted) + real
+        total = (counted.to(self.context.stats.device) if isinstance(counted, Tensor) else counted) + real
+        self._counted = total.double() if isinstance(total, Tensor) else total
+        if self.topology.token_share:
+            self.keep("counted", self._counted)
+        elif not isinstance(total, Tensor) and math.isnan(total):
+            self.keep("counted", total)
         if self.context.sampled:
-            self.add("", "counted", self._weighted(self._counted))
             self.add("", "real", self._weighted(real))
-            self.context.stats.merge(Key(self.name, "", "own", Merge.LOCAL), real)
+            self.context.stats.merge(Key(self.name, "", "own", Reduce.LOCAL), real)
 
-    def state_dict(self, sum_over_ranks: Callable[[Tensor | float], float]) -> dict[str, Any]:
-        # Between sampled steps, each rank knows only its own latest tokens.
-        if self.context.steps_done != self._last_reduced:
-            self._set_total(sum_over_ranks(self._weighted(self._counted)), self.context.steps_done)
-        return {"tokens": self.total}
+    def state_dict(self) -> dict[str, Any]:
+        return {"tokens": self.total if self._last_reduced == self.context.state.done else None}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.total = self._at_start = state.get("tokens", None if state["step"] else 0)
@@ -84,23 +87,22 @@ class Tokens(BaseMetric):
         self.total, self._at_start = old.total, old._at_start
         self._counted, self._last_reduced = old._counted, old._last_reduced
 
+    def read_step(self, signals: Mapping[str, list[float]], step: Step) -> None:
+        counted, self._last_reduced = signals["counted"][0] / self.topology.tensor.size, step.number
+        self.total = None if self._at_start is None or math.isnan(counted) else self._at_start + round(counted)
+
     def compute(self, totals: Totals) -> Values:
         if (stats := totals.layers.get("")) is None:
             return
-        self._set_total(stats["counted"][0], totals.step)
-        if self.total or (self.total is not None and "positions" in stats):
+        if self.total is not None and self._last_reduced == totals.step and (self.total or "positions" in stats):
             yield "tokens/total", float(self.total)
         if positions := round(stats.get("positions", [0])[0]):
-            real, topology = round(stats["real"][0]), self.context.topology
+            real, topology = round(stats["real"][0]), self.topology
             yield "tokens/step", float(real)
             yield "tokens/padding_ratio", (positions - real) / positions
             yield "tokens/est_global_batch", stats["own"][0] * (topology.stage_ranks // topology.tensor.size)
         if "labelled" in stats:
             yield "tokens/labelled", float(round(stats["labelled"][0]))
 
-    def _set_total(self, counted: float, step: int) -> None:
-        self.total = None if self._at_start is None or math.isnan(counted) else self._at_start + round(counted)
-        self._last_reduced = step
-
     def _weighted(self, count: Tensor | float) -> Tensor | float:
-        return (count.double() if isinstance(count, Tensor) else count) * self.context.topology.token_share
+        return (count.double() if isinstance(count, Tensor) else count) * self.topology.token_share

@@ -11,8 +11,9 @@ from ..engines.shards import Shard
 from ..hooks.discovery.wrappers import unadapted, unwrap
 from ..hooks.types import Unreadable
 from ..parameters.norms import WeightedSums, as_statistic, sums_of_squares
+from ..signals.signal import Signal
 from ..signals.statistics import upload
-from .base import BaseMetric, Context, Slot, Totals, Values, ratio
+from .base import BaseMetric, Context, Totals, Values, ratio
 
 SAMPLE = 65_536
 
@@ -55,9 +56,11 @@ class Updates(BaseMetric):
         }
         self._adapted = {layer: parts for layer, parts in adapted.items() if parts}
 
-    def slots(self) -> Iterator[Slot]:
-        yield from (Slot(layer, name) for layer in self.context.parameters.groups for name in ("change", "size"))
-        yield from (Slot(f"{layer} lora", "squares", size=2) for layer in self._adapted)
+    def signals(self) -> Iterator[Signal]:
+        yield from (
+            Signal(name, layer=layer) for layer in self.context.parameters.groups for name in ("change", "size")
+        )
+        yield from (Signal("squares", size=2, layer=f"{layer} lora") for layer in self._adapted)
 
     def tags(self) -> Iterator[tuple[str, str]]:
         yield from ((f"update_ratio/{layer}", layer) for layer in self.context.parameters.groups)
@@ -67,7 +70,7 @@ class Updates(BaseMetric):
         return "no adapter is active" if tag.startswith("lora") else "its parameters are frozen or all zero"
 
     def begin_step(self) -> None:
-        parameters, master_of = self.context.parameters, self.context.training.master_of
+        parameters, master_of = self.context.parameters, self.context.parameters.master_of
         watched = {member.shard for module in parameters.groups.values() for member in parameters.of(module)}
         self._before = {
             (member.module, member.name): _sample(master_of(member.shard)).clone()
@@ -81,7 +84,7 @@ class Updates(BaseMetric):
     def end_step(self) -> None:
         parameters, device = self.context.parameters, self.context.stats.device
         parameters.refresh()
-        shards = [self.context.training.master_of(parameters.shards[module][name]) for module, name in self._before]
+        shards = [self.context.parameters.master_of(parameters.shards[module][name]) for module, name in self._before]
         before = list(self._before.values())
         changes = [_widened(_sample(shard)) - _widened(old) for shard, old in zip(shards, before, strict=True)]
         term = {

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..engines.shards import Shard, Shards
 from ..hooks.discovery.wrappers import join, named_modules
+from ..parameters.members import Member
 from ..parameters.norms import SquareSums, WeightedSums, as_statistic, sums_of_squares
-from ..parameters.table import Member
-from ..signals.statistics import Merge
-from .base import BaseMetric, Context, Slot, Totals, Values
+from ..signals.signal import Reduce, Signal
+from .base import BaseMetric, Context, Totals, Values
 
 _RANGED = "A_log"  # the decay of linear attention and state-space layers
 
@@ -45,11 +45,11 @@ class Weights(BaseMetric):
         }
         self._expected = [(family, layer) for family, groups in self._members().items() for layer in groups]
 
-    def slots(self) -> Iterator[Slot]:
+    def signals(self) -> Iterator[Signal]:
         for family, layer in self._expected:
-            yield from (Slot(layer, family), Slot(layer, f"{family} elements"))
+            yield from (Signal(family, layer=layer), Signal(f"{family} elements", layer=layer))
         for layer in self._ranged:
-            yield Slot(layer, "range", Merge.MAX, 2)
+            yield Signal("range", Reduce.MAX, size=2, layer=layer)
 
     def tags(self) -> Iterator[tuple[str, str]]:
         yield from ((f"{family}/{layer}", layer) for family, layer in self._expected)

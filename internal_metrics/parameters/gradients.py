@@ -14,8 +14,8 @@ from ..engines.shards import Shard
 from ..engines.training import Training, no_loss_scale, own_gradient
 from ..hooks.types import Unreadable
 from ..signals.statistics import upload
+from .members import Member, Members
 from .norms import SquareSums, as_statistic, sums_of_squares
-from .table import Member, Parameters
 
 MANY_PARAMETERS = 4096
 """With more tensors than this, reading them after every micro-batch would cost too much of the host's time."""
@@ -38,7 +38,7 @@ class StepGradients:
     parameter that has lost its gradient since an earlier reading keeps the value from then.
     """
 
-    def __init__(self, parameters: Parameters, training: Training, tensor_ranks: int) -> None:
+    def __init__(self, parameters: Members, training: Training, tensor_ranks: int) -> None:
         self._parameters, self._training, self._tensor_ranks = parameters, training, tensor_ranks
         self.device = parameters.device
         self.members: list[Member] = []

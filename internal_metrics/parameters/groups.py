@@ -11,7 +11,7 @@ from ..engines.shards import Place, Shard
 from ..hooks.discovery.layers import Layers
 from ..hooks.discovery.wrappers import join, named_modules, unadapted, unwrap
 from ..steps.parameters import Named
-from .table import Parameters
+from .members import Members
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _FEWEST_POOLED = 4
@@ -32,7 +32,7 @@ class Group(NamedTuple):
     """For each of `sampled`, the LoRA layer whose base weight it is. Empty for any other parameter."""
 
 
-def find_groups(parameters: Parameters, layers: Layers) -> list[Group]:
+def find_groups(parameters: Members, layers: Layers) -> list[Group]:
     """This rank's parameters in the model's order, each once."""
     routed = {part for module in parameters.experts for part in module.modules()}
     parts = {*layers.attentions, *layers.routers, *layers.mlps}
@@ -74,7 +74,7 @@ def find_groups(parameters: Parameters, layers: Layers) -> list[Group]:
     return groups
 
 
-def _named(parameters: Parameters, root: nn.Module) -> Iterator[tuple[str, Place, nn.Module]]:
+def _named(parameters: Members, root: nn.Module) -> Iterator[tuple[str, Place, nn.Module]]:
     """Each parameter's name, its place, and the module of that name, which for an adapted layer is PEFT's."""
     seen = set()
     for prefix, owner in named_modules(root):

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ..engines.shards import Shard
 from ..engines.training import Training
+from .members import Members
 from .sample import WeightSample
-from .table import Parameters
 
 ROUNDED = (torch.bfloat16, torch.float16)
 _KEEPS_LOST_BITS = re.compile("kahan|compensat|master|error|remainder|residual", re.IGNORECASE)
@@ -27,7 +27,7 @@ def holders(optimizers: list[Any]) -> list[Any]:
 class Optimized:
     """Looks the parameters up anew only when they, the optimizers or the sizes of their groups have changed."""
 
-    def __init__(self, parameters: Parameters, training: Training, sample: WeightSample) -> None:
+    def __init__(self, parameters: Members, training: Training, sample: WeightSample) -> None:
         self._parameters, self._training, self._sample = parameters, training, sample
         self._shards: object = None
         self._sizes: list[tuple[int, int]] = []
@@ -64,7 +64,7 @@ class Optimized:
         return [None if number is None else owned[number] for number in self._group_of]
 
     def _look_up(self, groups: list[dict[str, Any]]) -> None:
-        numbers = {id(parameter): number for number, group in enumerate(groups) for parameter in group["params"]}
+        numbers = {key: number for number, group in enumerate(groups) for key in map(id, group["params"])}
         own = {id(member.shard.parameter) for member in self._parameters.everything()}
         self._group_of = [numbers.get(id(_first_trainable(members).parameter)) for members in self._sample.shards]
         self._has_wide_copies = any(

@@ -2,20 +2,17 @@
 
 import hashlib
 import math
-import weakref
 from collections.abc import Iterable, Sequence
-from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from ..engines.shards import Shard
-from ..engines.training import Training
 from ..hooks.discovery.layers import Layers
 from ..signals.statistics import upload
 from .gather import Gather, Piece, Request, even_sample
 from .groups import Group, find_groups
-from .table import Member, Parameters
+from .members import Member, Members
 
 WIDTH = 1024
 """The most elements of one group."""
@@ -59,12 +56,10 @@ class Rows:
 
 
 class WeightSample:
-    """The sample of the weights that the optimizer updates. Metrics share one, which reads once for all of them."""
+    """The sample of the weights that the optimizer updates. It is read once for all metrics."""
 
-    _shared: ClassVar["weakref.WeakValueDictionary[int, WeightSample]"] = weakref.WeakValueDictionary()
-
-    def __init__(self, parameters: Parameters, layers: Layers, training: Training) -> None:
-        self._parameters, self._training = parameters, training
+    def __init__(self, parameters: Members, layers: Layers) -> None:
+        self._parameters = parameters
         self.groups = find_groups(parameters, layers)
         self.rows = Rows(self.groups, WIDTH)
         self.shards: list[list[Shard]] = []
@@ -79,12 +74,6 @@ class WeightSample:
         self._signs: Tensor | None = None
         self._trainable: list[bool] = []
         self._positions: tuple[list[Member], list[int], Tensor] | None = None
-
-    @classmethod
-    def of(cls, parameters: Parameters, layers: Layers, training: Training) -> "WeightSample":
-        """The one for these parameters."""
-        sample = cls._shared.get(id(parameters)) or cls(parameters, layers, training)
-        return cls._shared.setdefault(id(parameters), sample)
 
     def read(self, phase: str, device: torch.device) -> Tensor:
         """float64 [groups, WIDTH], 0 where this rank holds nothing. Each phase is read once until `release()`."""
@@ -105,7 +94,7 @@ class WeightSample:
 
     def masters(self) -> list[list[Shard]]:
         """What the optimizer updates for each of `shards`. Do not keep them between steps."""
-        master_of = self._training.master_of
+        master_of = self._parameters.master_of
         if self._planned_for is not self._parameters.shards:
             self._planned_for = held = self._parameters.shards
             self.shards = [[held[module][name] for module, name in group.sampled] for group in self.groups]

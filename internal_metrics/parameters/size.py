@@ -25,7 +25,8 @@ def model_size(root: nn.Module, shards: list[Shard], topology: Topology, shown: 
     for shard in shards:
         by_dtype[str(shard.values.dtype).removeprefix("torch.")] += math.prod(shard.shape)
     size: dict[str, Any] = {}
-    if not (_is_cut_unseen(root, shards, topology, shown) or _is_packed_unseen(root, shards)):
+    is_lazy = any(map(nn.parameter.is_lazy, root.parameters()))
+    if not (is_lazy or _is_cut_unseen(root, shards, topology, shown) or _is_packed_unseen(root, shards)):
         scope = "_of_this_stage" if topology.pipeline.size > 1 else ""
         size[f"parameters{scope}"] = by_dtype.total()
         size[f"trainable{scope}"] = sum(math.prod(shard.shape) for shard in shards if shard.trainable)

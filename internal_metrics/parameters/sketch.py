@@ -10,11 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..engines.topology import Topology
-from ..engines.training import Training
-from ..hooks.discovery.layers import Layers
 from ..signals.statistics import upload
 from .lora import Adapted, EffectiveWeights, adapted
-from .sample import WeightSample, signs
+from .sample import signs
 from .table import Parameters
 
 _PACKED = "its weights are quantized, offloaded or of a tensor subclass, in a form that cannot be sampled"
@@ -52,8 +50,8 @@ class _Plan(NamedTuple):
 class Sketcher:
     """Where LoRA's factors are sharded, the caller sums `Reading.factors` over ranks for the `lora_` methods."""
 
-    def __init__(self, parameters: Parameters, layers: Layers, training: Training, topology: Topology) -> None:
-        self.sample = WeightSample.of(parameters, layers, training)
+    def __init__(self, parameters: Parameters, topology: Topology) -> None:
+        self.sample = parameters.sample
         self._parameters, groups, shards = parameters, self.sample.groups, parameters.shards
         self._adapted: list[Adapted] = []
         self._bases: list[int] = []  # the group of each

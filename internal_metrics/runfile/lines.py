@@ -56,7 +56,7 @@ class HistoryLine(NamedTuple):
 
 
 class WindowLine(NamedTuple):
-    """Some of the flight recorder's steps."""
+    """Some steps' per-block values."""
 
     steps: list[Step]
 
@@ -106,7 +106,7 @@ def history_line(columns: Columns) -> bytes:
 
 
 def window_line(reason: str, steps: Sequence[Step]) -> bytes:
-    """The flight recorder's steps as one line."""
+    """Some steps' per-block values as one line."""
     return _line({"window": {"reason": reason, **steps_to_json(steps)}})
 
 

@@ -60,7 +60,7 @@ def load_history(path: str | os.PathLike[str]) -> Columns:
 
 
 def load_windows(path: str | os.PathLike[str]) -> dict[int, Step]:
-    """The flight recorder's steps that a run kept, in order, by their numbers. `path` is as for `load_run`."""
+    """The steps whose per-block values a run kept, in order, by their numbers. `path` is as for `load_run`."""
     windows = (line for line in _read(path, "windows") if isinstance(line, WindowLine))
     return dict(sorted({step.number: step for window in windows for step in window.steps}.items()))
 

@@ -1,25 +1,33 @@
-"""Our collectives, on a gloo group of our own and on the host, so that they never meet the training's.
+"""The ranks' exchange of their signals: on the host, off the training thread, and apart from the job's own groups.
 
-Each exchange begins with a label, in a collective whose size never changes. So ranks that have fallen out of step
-find that out before they can send each other buffers of different sizes, which would abort the process.
+Each rank's numbers travel with a label. Ranks that have fallen out of step find that out from the labels, and their
+numbers are never mixed.
 """
 
-import datetime
 import math
+import os
 import threading
+import time
 import zlib
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..compat.process_groups import default_store, default_timeout
-from ..hooks.faults import reraise_if_users
+from ..compat.process_groups import default_store
+from ..guard import described
+from .tree import Broken, Stopped, Tree
 
-_LONGEST_WAIT = datetime.timedelta(minutes=5)
-SET_UP, SAMPLE, HISTORY, TOTAL = range(4)
-_PURPOSES = ("building the monitor", "a sampled step", "state_dict()", "state_dict()")
+SET_UP, SAMPLE, BETWEEN_SAMPLES = range(3)
+"""The purposes of an exchange. Ranks that do not come to the last kind decline it, and nothing is lost."""
+BUILD_EVERYWHERE = "Build the monitor on every rank; for pipeline parallelism, pass mesh= with a dimension named 'pp'"
+_EVERY_STEP = "Take every step on all ranks, and catch a rank's own exception inside `with monitor.step():`"
+_CONNECTING: dict[str, threading.Lock] = defaultdict(threading.Lock)  # monitors of one name connect in turn
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_CONNECTING.clear)
 
 
 class Label(NamedTuple):
@@ -39,6 +47,16 @@ class Label(NamedTuple):
     """1 if this step raised, so that its rank cannot act on the record."""
 
 
+class Merged(NamedTuple):
+    """What an exchange gives beside the reduced vectors."""
+
+    ranks: list[float]
+    ties: list[float]
+    """These two are for the elements that were named as `argmax`."""
+    is_late: bool = False
+    """Whether some rank's step raised."""
+
+
 class OutOfStep(Exception):
     """The ranks can exchange nothing more. The message says why, and what to do."""
 
@@ -47,9 +65,25 @@ class Mismatch(Exception):
     """The ranks' buffers differ, so this exchange is lost. The next may succeed."""
 
 
+class Declined(Exception):
+    """Some rank has gone on without this exchange between samples."""
+
+
 class _Extreme(NamedTuple):
     value: int
     rank: int
+
+
+class _Part(NamedTuple):
+    """What some ranks have between them."""
+
+    least: dict[str, _Extreme]
+    most: dict[str, _Extreme]
+    numbers: bytearray
+    """float64 [sums | maxima | ranks | ties]. They mean something only if the labels are `alike`."""
+
+    def alike(self, *fields: str) -> bool:
+        return all(self.least[name].value == self.most[name].value for name in fields)
 
 
 def digest(value: object) -> int:
@@ -58,113 +92,161 @@ def digest(value: object) -> int:
 
 
 class Exchange:
-    """The ranks' connections. With one rank it does nothing."""
+    """With one rank it does nothing. Our thread calls `connect`, `gather` and `reduce`, which wait without a limit.
+
+    Attributes:
+        failure: Why the ranks can exchange nothing more.
+        waiting_since: While our thread waits for other ranks, the `time.monotonic()` at which it began to.
+    """
 
     def __init__(self) -> None:
         is_real = dist.is_available() and dist.is_initialized() and dist.get_backend() != "fake"
-        self._rank, self._world = (dist.get_rank(), dist.get_world_size()) if is_real else (0, 1)
-        self._group: dist.ProcessGroupGloo | None = None
-        self._lock = threading.Lock()
-        self.room = 0
-        """How many maxima travel with each label. All ranks set it alike, once."""
+        self.rank, self.world = (dist.get_rank(), dist.get_world_size()) if is_real else (0, 1)
         self.failure: str | None = None
-        """Why the ranks can exchange nothing more."""
+        self.waiting_since: float | None = None
+        self.is_connected = self.world == 1
+        self._tree: Tree | None = None
+        self._store: Any = None
+        self._session = ""
+
+    def prepare(self, name: str) -> None:
+        """On the training thread, while the job's group exists. Monitors that give the same name find each other."""
+        if self.world > 1:
+            self._store, self._name = default_store(), name
+            self._tree = Tree(self._store, name, self.rank, self.world)
 
     def connect(self) -> None:
-        """Meet the other ranks, unless we have. We give up well before the training's own collectives would."""
-        if self._world == 1 or self._group is not None or self.failure:
-            return
+        """Meet the other ranks. Once this returns, all are connected."""
+        assert self._tree is not None
+        turn, self.waiting_since = _CONNECTING[self._name], time.monotonic()
+        while not turn.acquire(timeout=0.05):
+            if self.failure:
+                self._stop(self.failure)
         try:
-            store, self._timeout = default_store(), default_timeout() / 2
-            ticket = (store.add(f"internal_metrics/{self._world}", 1) - 1) // self._world
-            own_store = dist.PrefixStore(f"internal_metrics/{self._world}/{ticket}", store)
-            self._group = dist.ProcessGroupGloo(own_store, self._rank, self._world, self._timeout)
+            self._tree.connect()
         except Exception as error:
-            reraise_if_users(error)
-            self.fail(
-                f"rank {self._rank} could not reach the others over gloo ({_first_line(error)}). Build the monitor on "
-                "every rank; across machines, set GLOO_SOCKET_IFNAME to the interface that joins them"
-            )
+            self._stop(f"rank {self.rank} could not connect to the others ({described(error):.200})")
+        finally:
+            turn.release()
+        self._session = self._all_reduce(os.urandom(8).hex(), max, Label(SET_UP))
+        self.is_connected = True
 
-    def reduce(self, label: Label, sums: Tensor, maxima: Tensor) -> bool:
-        """Reduce two float64 vectors on the host, in place. Gives whether some rank is late."""
-        with self._lock:
-            return self._reduce(label, sums, maxima)
+    def gather(self, key: int, value: Any) -> dict[int, Any]:
+        """For each key that some rank gives, the value of one such rank."""
+        return self._all_reduce({key: value}, lambda first, second: second | first, Label(SET_UP))
 
-    def _reduce(self, label: Label, sums: Tensor, maxima: Tensor) -> bool:
-        self.connect()
+    def reduce(self, label: Label, sums: Tensor, maxima: Tensor, argmax: Sequence[int] = ()) -> Merged:
+        """Reduce two float64 vectors on the host, in place. `argmax` are places in the second."""
         if self.failure:
             raise OutOfStep(self.failure)
-        if self._group is None:
-            return False
-        # A rank's number rides below each value, so that a maximum also tells who has it.
-        marks = [float(value * self._world + self._rank) for value in label]
-        room, padding = min(self.room, len(maxima)), [-math.inf] * max(0, self.room - len(maxima))
-        first = torch.cat([maxima.new_tensor([*marks, *(-mark for mark in marks)]), maxima[:room]])
-        first = self._all_reduce(torch.cat([first, maxima.new_tensor(padding)]), dist.ReduceOp.MAX, label)
-        extremes = [_Extreme(*divmod(round(abs(mark)), self._world)) for mark in first[: 2 * len(marks)].tolist()]
-        most, least = (dict(zip(Label._fields, extremes[start:], strict=False)) for start in (0, len(marks)))
-        if reason := _out_of_step(least, most):
-            raise OutOfStep(self.fail(reason))
-        if not least["layout"].value:
-            raise Mismatch(f"rank {least['layout'].rank} could not take its part")
-        if least["layout"].value != most["layout"].value:
-            raise Mismatch(f"ranks {least['layout'].rank} and {most['layout'].rank} differ in their layers or steps")
-        maxima[:room] = first[2 * len(marks) :][:room]
-        if len(maxima) > room:
-            self._all_reduce(maxima[room:], dist.ReduceOp.MAX, label)
-        if len(sums):
-            self._all_reduce(sums, dist.ReduceOp.SUM, label)
-        return bool(most["late"].value)
+        sizes, places = (
+            (len(sums), len(maxima), len(argmax), len(argmax)),
+            torch.tensor(argmax, dtype=torch.int64, device="cpu"),
+        )
+        extremes = {name: _Extreme(value, self.rank) for name, value in label._asdict().items()}
 
-    def fail(self, reason: str) -> str:
-        """Stop for good. Closing the connections tells the other ranks at once."""
+        def vectors(part: _Part) -> Sequence[Tensor]:
+            return torch.frombuffer(part.numbers, dtype=torch.float64)[1:].split(sizes)  # it takes no empty buffer
+
+        def merge(ours: _Part, theirs: _Part) -> _Part:
+            least = {name: min(ours.least[name], theirs.least[name]) for name in extremes}
+            most = {name: max(ours.most[name], theirs.most[name]) for name in extremes}
+            if (merged := _Part(least, most, ours.numbers)).alike("purpose", "step", "layout"):
+                _merge_into(vectors(ours), vectors(theirs), places)
+            return merged
+
+        while True:
+            part = _Part(extremes, extremes, bytearray(8 * (1 + sum(sizes))))
+            room = vectors(part)
+            room[0][:], room[1][:], room[2][:], room[3][:] = sums, maxima, self.rank, 1
+            part = self._all_reduce(part, merge, label)
+            if self._is_settled(part, label):
+                break
+        sums[:], maxima[:], ranks, ties = vectors(part)
+        return Merged(ranks.tolist(), ties.tolist(), bool(part.most["late"].value))
+
+    def agree(self, step: int, *, acts: bool) -> bool:
+        """Whether all ranks act on a step's alerts now. Those that have them say yes, and one that cannot wait says no.
+
+        The first answer stands. The store hears only of steps with an alert or a slow rank.
+        """
+        if not self._session:
+            return acts and self.world == 1
+        return self._store.compare_set(f"internal_metrics/acts/{self._session}/{step}", "", str(acts)) == b"True"
+
+    def fail(self, reason: str) -> None:
+        """Stop for good, from any thread. The other ranks learn of it at once."""
         self.failure = self.failure or reason
-        self.close()
-        return self.failure
+        self.hang_up()
+
+    def hang_up(self) -> None:
+        """End our thread's wait, and tell the other ranks that we have left."""
+        if self._tree is not None:
+            self._tree.hang_up()
 
     def close(self) -> None:
-        """Hang up. A later exchange connects again."""
-        self._group = None
+        """Free the descriptors, when our thread has ended. Unlike `hang_up`, it is safe in a forked process."""
+        if self._tree is not None:
+            self._tree.close()
 
-    def _all_reduce(self, tensor: Tensor, op: dist.ReduceOp.RedOpType, label: Label) -> Tensor:
+    def _is_settled(self, part: _Part, label: Label) -> bool:
+        """False if the exchange is to be made again, without the ranks that came only to one between samples."""
+        least, most = part.least, part.most
+        if most["purpose"].value == BETWEEN_SAMPLES and not part.alike("purpose", "step"):
+            if label.purpose == BETWEEN_SAMPLES and (not part.alike("purpose") or label.step == least["step"].value):
+                raise Declined
+            return False
+        if reason := _out_of_step(least, most):
+            self._stop(reason)
+        if not least["layout"].value:
+            raise Mismatch(f"rank {least['layout'].rank} could not take its part")
+        if not part.alike("layout"):
+            raise Mismatch(f"ranks {least['layout'].rank} and {most['layout'].rank} differ in their layers or steps")
+        return True
+
+    def _all_reduce(self, message: Any, merge: Any, label: Label) -> Any:
+        assert self._tree is not None
+        self.waiting_since = time.monotonic()
         try:
-            assert self._group is not None
-            self._group.set_timeout(min(self._timeout, _LONGEST_WAIT))
-            dist.all_reduce(tensor, op, self._group)
-            return tensor
-        except RuntimeError as error:
-            reraise_if_users(error)
-            cause = _first_line(error)
-        # Outside the handler, whose traceback would keep the connections open.
-        raise OutOfStep(
-            self.fail(
-                f"rank {self._rank} was at {_where(label.purpose, label.step)}, and another rank did not join it "
-                f"({cause}). Take every step, and call state_dict(), on all ranks"
-            )
-        )
+            return self._tree.all_reduce(message, merge)
+        except Broken:
+            if label.purpose == BETWEEN_SAMPLES and self._tree.stopped is None:  # the others may simply have finished
+                self.hang_up()
+                raise Declined from None
+            where = "set-up" if label.purpose == SET_UP else f"step {label.step}"
+            self._stop(f"another rank had left when rank {self.rank} came to {where}. {_EVERY_STEP}")
+        finally:
+            self.waiting_since = None
+
+    def _stop(self, reason: str) -> NoReturn:
+        assert self._tree is not None
+        self.waiting_since = None
+        self.failure = self.failure or (self._tree.stopped or Stopped(reason)).reason
+        self._tree.tell(Stopped(self.failure))
+        self.hang_up()
+        raise OutOfStep(self.failure)
+
+
+def _merge_into(ours: Sequence[Tensor], theirs: Sequence[Tensor], places: Tensor) -> None:
+    (sums, maxima, ranks, ties), (their_sums, their_maxima, their_ranks, their_ties) = ours, theirs
+    own, other = (values[places].nan_to_num(math.inf, neginf=-math.inf) for values in (maxima, their_maxima))
+    wins, tied = other > own, other == own
+    ranks[:] = torch.where(wins | (tied & (their_ranks > ranks)), their_ranks, ranks)
+    ties[:] = torch.where(tied, ties + their_ties, torch.where(wins, their_ties, ties))
+    sums += their_sums
+    torch.maximum(maxima, their_maxima, out=maxima)
 
 
 def _out_of_step(least: dict[str, _Extreme], most: dict[str, _Extreme]) -> str | None:
     differing = [name for name in Label._fields if least[name].value != most[name].value]
-    advice = "Take every step on all ranks, and catch a rank's own exception inside `with monitor.step():`"
-    if "purpose" in differing:
-        one, other = (f"rank {end.rank} at {_PURPOSES[end.value]}" for end in (least["purpose"], most["purpose"]))
-        return f"the ranks are out of step: {one}, and {other}. Take every step, and call state_dict(), on all ranks"
     if "step" in differing:
         one, other = (f"rank {end.rank} is at step {end.value}" for end in (least["step"], most["step"]))
-        return f"the ranks are out of step: {one}, and {other}. {advice}"
+        return f"the ranks are out of step: {one}, and {other}. {_EVERY_STEP}"
     # A rank may have tried a step again, or gone on to the next. The optimizer's steps tell which, if we see them.
     is_regular = not (most["uncounted"].value or most["updates_outside"].value)
     if not is_regular and ("updates" in differing or ("uncounted" in differing and not most["updates"].value)):
         rank = most["uncounted" if most["uncounted"].value else "updates_outside"].rank
-        return f"rank {rank} left out a step before step {most['step'].value}, so the ranks' steps differ. {advice}"
+        return (
+            f"rank {rank} left out a step before step {most['step'].value}, so the ranks' steps differ. {_EVERY_STEP}"
+        )
     return None
-
-
-def _where(purpose: int, step: int) -> str:
-    return f"step {step}" if purpose == SAMPLE else _PURPOSES[purpose]
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:200]

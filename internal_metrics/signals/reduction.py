@@ -1,14 +1,13 @@
-"""Pack a step's statistics into one buffer, copy it to the host once, and there reduce it over all ranks.
+"""Pack a step's signals into one buffer, copy it to the host once, and there reduce it over all ranks.
 
-The statistics are laid out as [sums | maxima | each statistic's length | local values]. That is fixed at set-up, so
-every rank issues the same two collectives, whatever ran on it. The window's sums go before them, its maxima after the
-lengths, and its logged numbers last.
+The sampled signals are laid out as [sums | maxima | each one's length | local values]. That is fixed at set-up, so all
+ranks send the same, whatever ran on them. The sums of the table of steps go before them, its maxima after the lengths,
+and its logged numbers last.
 """
 
 import functools
 import itertools
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -16,47 +15,45 @@ import torch
 from torch import Tensor
 
 from ..engines.topology import Topology
-from .exchange import SET_UP, TOTAL, Exchange, Label, Mismatch, OutOfStep, digest
-from .statistics import Key, Merge, Stats, upload
-from .table import Packed, Row
-
-_LARGEST = sys.float_info.max
+from ..steps import Step
+from .exchange import Exchange, Label, Merged, digest
+from .signal import Key, Reduce
+from .statistics import Stats, upload
+from .table import Packed
 
 
 class Layout:
-    """Where each statistic stands in the buffer."""
+    """Where each sampled signal stands in the buffer."""
 
     def __init__(self, sizes: Mapping[Key, int]) -> None:
         self.sizes = dict(sizes)
         self.starts: dict[Key, int] = {}
-        self.sums_end = self._place(Merge.SUM, 0)
-        lengths_start = self._place(Merge.MAX, self.sums_end)
+        self.sums_end = self._place(0, Reduce.SUM)
+        lengths_start = self._place(self.sums_end, Reduce.MAX, Reduce.ARGMAX)
         self.lengths = {key: lengths_start + index for index, key in enumerate(self.sizes)}
         self.maxima_end = lengths_start + len(self.lengths)
-        self.end = self._place(Merge.LOCAL, self.maxima_end)
+        self.end = self._place(self.maxima_end, Reduce.LOCAL)
+        self.argmax = {key: size for key, size in self.sizes.items() if key.reduce is Reduce.ARGMAX}
 
     @functools.cached_property
     def digest(self) -> int:
         """The same on ranks that have the same layout."""
         return digest(self.sizes)
 
-    def _place(self, merge: Merge, start: int) -> int:
+    def _place(self, start: int, *kinds: Reduce) -> int:
         for key, size in self.sizes.items():
-            if key.merge is merge:
+            if key.reduce in kinds:
                 self.starts[key], start = start, start + size
         return start
 
 
 class Reduced:
-    """A step's statistics on their way to the host."""
+    """A step's signals on their way to the host. It shares nothing that the training thread goes on to change."""
 
-    def __init__(self, layout: Layout, buffer: Tensor, window: Packed, exchange: Exchange, label: Label | None) -> None:
-        self._layout, self._unpack, self._exchange, self._label = layout, window.unpack, exchange, label
-        self.is_late = False
-        """After `read()`: whether some rank's step raised, so that it cannot act on this record."""
-        sizes = len(window.sums), layout.maxima_end, len(window.maxima), layout.end - layout.maxima_end
+    def __init__(self, layout: Layout, buffer: Tensor, table: Packed) -> None:
+        self._layout, self._unpack, self._steps_argmax = layout, table.unpack, table.argmax
+        sizes = len(table.sums), layout.maxima_end, len(table.maxima), layout.end - layout.maxima_end
         self._ends = [0, *itertools.accumulate(sizes), len(buffer)]
-        self._maxima_start = len(window.sums) + layout.sums_end
         self._arrived, self._has_no_values = None, buffer.is_meta
         if buffer.is_cuda:
             self._host = torch.empty(buffer.shape, dtype=buffer.dtype, device="cpu", pin_memory=True)
@@ -65,68 +62,55 @@ class Reduced:
         else:  # the `meta` device has no values, which reads as no statistics
             self._host = torch.zeros_like(buffer, device="cpu") if buffer.is_meta else buffer.cpu()
 
-    def read(self) -> tuple[dict[Key, list[float]], list[Row]]:
-        """Wait for the device and the other ranks. Gives every statistic that some rank had, and the window's steps."""
+    def read(self, exchange: Exchange, label: Label | None) -> tuple[dict[Key, list[float]], list[Step], bool]:
+        """Wait for the device, and with a `label` for the other ranks.
+
+        Gives every sampled signal that some rank had, the table's steps, and whether some rank's step raised.
+        """
         if self._arrived is not None:
             self._arrived.synchronize()
-        if self._label is not None:
-            sums, maxima = self._host[: self._maxima_start], self._host[self._maxima_start : self._ends[3]]
-            label = self._label._replace(layout=digest((self._layout.digest, self._ends[:4])))
-            self.is_late = self._exchange.reduce(label, sums, maxima)
-        whole, layout = self._host.tolist(), self._layout
-        step_sums, shared, step_maxima, own, logged = (whole[a:b] for a, b in itertools.pairwise(self._ends))
-        values = shared + own
-        found = {}
-        for key, start in layout.starts.items():
-            if (length := values[layout.lengths[key]]) > 0:
-                vector = values[start : start + int(length)]
-                found[key] = [_decode(value) for value in vector] if key.merge is Merge.MAX else vector
-        return found, [] if self._has_no_values else self._unpack(step_sums, step_maxima, logged)
+        layout, ends = self._layout, self._ends
+        argmax = [layout.maxima_end + place for place in self._steps_argmax]
+        argmax += [layout.starts[key] + offset for key, size in layout.argmax.items() for offset in range(size)]
+        merged = Merged([float(exchange.rank)] * len(argmax), [1.0] * len(argmax))
+        if label is not None and exchange.world > 1:
+            split = ends[1] + layout.sums_end
+            label = label._replace(layout=digest((layout.digest, ends[:4])))
+            places = [place - layout.sums_end for place in argmax]
+            merged = exchange.reduce(label, self._host[:split], self._host[split : ends[3]], places)
+        whole = self._host.tolist()
+        step_sums, shared, step_maxima, own, logged = (whole[a:b] for a, b in itertools.pairwise(ends))
+        values, place = shared + own, len(self._steps_argmax)
+        found = {
+            key: values[start : start + int(length)]
+            for key, start in layout.starts.items()
+            if (length := values[layout.lengths[key]]) > 0
+        }
+        for key, size in layout.argmax.items():
+            for name, numbers in (("rank", merged.ranks), ("ties", merged.ties)) if key in found else ():
+                found[key._replace(name=f"{key.name} {name}")] = numbers[place : place + size]
+            place += size
+        steps = [] if self._has_no_values else self._unpack(step_sums, step_maxima, logged, merged)
+        return found, steps, merged.is_late
 
 
 class Reducer:
-    """Reduces statistics over all ranks. Under pipeline parallelism, building it is a collective."""
+    """Packs signals in the layout that all ranks share. With one rank, the layout is whatever a step has."""
 
-    def __init__(self, topology: Topology, exchange: Exchange, sizes: Mapping[Key, int]) -> None:
+    def __init__(self, topology: Topology, sizes: Mapping[Key, int]) -> None:
         self.layout = Layout(dict(topology.from_all_stages(list(sizes.items())))) if topology.world > 1 else None
-        self._exchange = exchange
-
-    def check_agreement(self, settings: object, window_maxima: int) -> None:
-        """Refuse ranks whose layouts or settings differ, and agree on the size of each exchange's first collective."""
-        if self.layout is None:
-            return
-        nothing = torch.zeros(0, dtype=torch.float64, device="cpu")
-        try:
-            self._exchange.reduce(Label(SET_UP, layout=digest((self.layout.digest, settings))), nothing, nothing)
-        except Mismatch:
-            raise ValueError(
-                "The ranks differ in their layers or their metrics settings. Give every rank the same settings, "
-                "metrics and rules; for pipeline parallelism, pass mesh= with a dimension named 'pp'."
-            ) from None
-        self._exchange.room = self.layout.maxima_end - self.layout.sums_end + window_maxima
 
     def fits(self, key: Key, size: int) -> bool:
-        """Whether the layout has room for a statistic."""
+        """Whether the layout has room for a signal."""
         return self.layout is None or size <= self.layout.sizes.get(key, 0)
 
-    def reduce(self, stats: Stats | None, window: Packed, label: Label | None) -> Reduced:
-        """Start the one copy to the host, without waiting for it. With no `label`, the values stay this rank's."""
+    def reduce(self, stats: Stats | None, table: Packed) -> Reduced:
+        """Start the one copy to the host, without waiting for it."""
         sizes = stats.sizes() if stats else {}
         layout = (stats and self.layout) or Layout(sizes)
-        packed = self._pack(layout, stats, sizes) if stats else window.sums[:0]
+        packed = self._pack(layout, stats, sizes) if stats else table.sums[:0]
         shared, own = packed[: layout.maxima_end], packed[layout.maxima_end :]
-        buffer = torch.cat([window.sums, shared, window.maxima, own, window.logged])
-        return Reduced(layout, buffer, window, self._exchange, None if self.layout is None else label)
-
-    def total(self, value: Tensor | float) -> float:
-        """One number summed over all ranks, read at once. NaN if they cannot be reached."""
-        tensor = torch.as_tensor(value, dtype=torch.float64).to("cpu", copy=True).reshape(1)
-        try:
-            if self.layout is not None:
-                self._exchange.reduce(Label(TOTAL, layout=1), tensor, tensor[:0])
-        except OutOfStep:
-            return math.nan
-        return tensor.item()
+        return Reduced(layout, torch.cat([table.sums, shared, table.maxima, own, table.logged]), table)
 
     def _pack(self, layout: Layout, stats: Stats, sizes: dict[Key, int]) -> Tensor:
         known = torch.zeros(layout.end, dtype=torch.float64, device="cpu")
@@ -137,7 +121,7 @@ class Reducer:
         buffer = upload(known, stats.device)
         alike: dict[tuple[bool, torch.dtype], list[Key]] = defaultdict(list)
         for key, tensor in stats.tensors.items():  # a GPU joins tensors in one launch only if they have one dtype
-            alike[key.merge is Merge.MAX, tensor.dtype].append(key)
+            alike[key.reduce.keeps_largest, tensor.dtype].append(key)
         if alike:
             spans = _spans([(layout.starts[key], sizes[key]) for keys in alike.values() for key in keys])
             groups = [torch.cat([stats.tensors[key] for key in keys]).double() for keys in alike.values()]
@@ -147,8 +131,6 @@ class Reducer:
                     buffer.scatter_reduce_(0, index, values, "amax")
                 else:
                     buffer.index_add_(0, index, values)
-        # MAX is free to lose a NaN, so NaN travels as inf, and inf as the largest number.
-        buffer[layout.sums_end : layout.maxima_end].nan_to_num_(math.inf, posinf=_LARGEST, neginf=-math.inf)
         return buffer
 
 
@@ -158,7 +140,3 @@ def _spans(spans: list[tuple[int, int]]) -> Tensor:
     count = sum(size for _, size in spans)
     shifts = (starts - sizes.cumsum(0) + sizes).repeat_interleave(sizes, output_size=count)
     return shifts + torch.arange(count, device="cpu")
-
-
-def _decode(value: float) -> float:
-    return math.nan if value == math.inf else math.inf if value == _LARGEST else value

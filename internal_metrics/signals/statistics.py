@@ -1,31 +1,13 @@
-"""Statistics that merge exactly, in any order, over layer calls, micro-batches and ranks."""
+"""The values of a sampled step's signals, which merge exactly and in any order."""
 
 import threading
 from collections.abc import Sequence
-from enum import Enum
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-
-class Merge(Enum):
-    """How two values of a statistic become one."""
-
-    SUM = "sum"
-    MAX = "max"
-    LOCAL = "local"
-    """Summed on this rank, and not over ranks."""
-
-
-class Key(NamedTuple):
-    """Names one statistic: a number, or one per head or expert. The layer is "" for the whole model."""
-
-    metric: str
-    layer: str
-    name: str
-    merge: Merge
+from .signal import Key
 
 
 def upload(values: Sequence[float] | Tensor, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -46,7 +28,7 @@ class Stats:
 
     def merge(self, key: Key, value: Tensor | float, offset: int = 0) -> None:
         """Merge in a value. A vector starts at `offset`. NaN stays NaN."""
-        largest = key.merge is Merge.MAX
+        largest = key.reduce.keeps_largest
         with self._lock:
             if not isinstance(value, Tensor):
                 held = self.numbers.get(key)

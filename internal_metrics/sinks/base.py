@@ -40,7 +40,7 @@ class BuiltinSink(ABC):
         """Log history outside a record. Its steps may have come before, and may come again."""
 
     def write_window(self, reason: str, steps: Sequence[Step]) -> None:  # noqa: B027
-        """Keep the flight recorder's steps."""
+        """Keep some steps' per-block values."""
 
     @abstractmethod
     def close(self) -> None:

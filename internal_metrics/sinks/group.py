@@ -4,7 +4,6 @@ import copy
 import json
 import logging
 import time
-import warnings
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,7 +11,8 @@ from functools import partial
 from typing import Any
 
 from ..catalog import Catalog
-from ..hooks.faults import reraise_if_users
+from ..guard import Guard, described
+from ..notices import Notices
 from ..record import Columns, Sink, StepRecord
 from ..steps import Step
 from .base import BuiltinSink
@@ -44,18 +44,17 @@ def check_sinks(sinks: Iterable[Sink]) -> list[Sink]:
 class SinkGroup:
     """Each sink runs on its own thread. Warnings and errors surface on the thread that calls these methods."""
 
-    def __init__(self, sinks: Iterable[Sink], *, strict: bool, catalog: Catalog | None = None) -> None:
+    def __init__(
+        self, sinks: Iterable[Sink], *, strict: bool, catalog: Catalog | None = None, say: Notices | None = None
+    ) -> None:
         sinks = check_sinks(sinks)
         for sink in sinks:
             if isinstance(sink, BuiltinSink):
                 sink.use_catalog(catalog or Catalog())
         self._places = [sink.describe() if isinstance(sink, BuiltinSink) else type(sink).__name__ for sink in sinks]
-        self._strict = strict
-        self._closed = False
-        self._reported: dict[SinkWorker, str] = {}
+        self._strict, self._say = strict, say or Notices()
+        self._closed = self._is_forked = False
         self._raised: set[SinkWorker] = set()
-        self._retried: set[SinkWorker] = set()
-        self._unsaved: set[str] = set()
         self._workers: dict[str, SinkWorker] = {}
         seen: Counter[str] = Counter()
         for sink in sinks:
@@ -85,7 +84,7 @@ class SinkGroup:
         self._warn_of_trouble()
 
     def write_window(self, reason: str, steps: Sequence[Step]) -> None:
-        """Queue the flight recorder's steps for the run file. `reason` is "alert", "end" or "error"."""
+        """Queue some steps' per-block values for the run file. `reason` is "alert", "end" or "error"."""
         if steps:
             steps = [
                 replace(step, history=dict(step.history), grad_norms=dict(step.grad_norms), act_rms=dict(step.act_rms))
@@ -138,15 +137,15 @@ class SinkGroup:
                 worker.abandon()
         for name, worker in self._workers.items():
             missed = worker.offered - worker.written
-            recovered = worker in self._retried and not worker.disabled
+            recovered = self._say.has_said((worker, "retried")) and not worker.disabled
             if missed or (worker.error is not None and not recovered) or not worker.finished:
                 cause = "was too slow" if worker.finished else "did not finish in time"
-                cause = cause if worker.error is None else f"failed ({_describe(worker.error)})"
+                cause = cause if worker.error is None else f"failed ({described(worker.error)})"
                 tally = f"{name} {cause}: {missed:,} of {worker.offered:,} records were dropped."
-                if worker in self._reported or worker in self._retried or (self._strict and worker.error is not None):
+                if self._has_warned_of(worker) or (self._strict and worker.error is not None):
                     logger.warning("internal-metrics: %s", tally)
                 else:
-                    self._warn(worker, tally)
+                    self._say(tally, worker)
 
     def state_dict(self) -> dict[str, Any]:
         """The state of each sink that can resume, as JSON values. A state that cannot be saved is left out."""
@@ -155,21 +154,13 @@ class SinkGroup:
             sink: Any = worker.sink
             if not _is_resumable(sink):
                 continue
-            if not isinstance(sink, BuiltinSink):  # a user's state may depend on the records written so far
+            if not isinstance(sink, BuiltinSink) and not self._is_forked:  # a user's state may depend on its records
                 worker.wait(deadline)
-            try:
+            with Guard(partial(self._leave_unsaved, name, "failed ({}); strict=True raises instead", self._strict)):
                 state = sink.state_dict()
-            except Exception as error:
-                reraise_if_users(error)
-                if self._strict:
-                    raise
-                self._warn_unsaved(name, f"failed ({_describe(error)}); strict=True raises instead")
-                continue
-            try:
-                states[name] = json.loads(json.dumps(state))
-            except (TypeError, ValueError, RecursionError) as error:
-                reraise_if_users(error)
-                self._warn_unsaved(name, f"is not JSON ({error}); return only dicts, lists, strings and numbers")
+                problem = "is not JSON ({}); return only dicts, lists, strings and numbers"
+                with Guard(partial(self._leave_unsaved, name, problem, False)):
+                    states[name] = json.loads(json.dumps(state))
         return states
 
     def resume(self, step: int, state: Mapping[str, Any] | None) -> None:
@@ -179,53 +170,48 @@ class SinkGroup:
             saved = copy.deepcopy((state or {}).get(name))
             if not _is_resumable(sink):
                 if any(hasattr(sink, method) for method in ("state_dict", *_LOADERS)):
-                    warnings.warn(
-                        f"internal-metrics: {name} is not resumed. It needs both state_dict() and resume(step, state).",
-                        stacklevel=3,
-                    )
+                    self._say(f"{name} is not resumed. It needs both state_dict() and resume(step, state)")
             elif hasattr(sink, "resume"):
                 worker.call(partial(sink.resume, step, saved))
             elif saved is not None:
                 worker.call(partial(sink.load_state_dict, saved))
         self.flush()
 
+    def leave_to_parent(self) -> None:
+        """In a forked child, which has none of the sinks' threads."""
+        self._closed = self._is_forked = True
+
     def _warn_of_trouble(self) -> None:
+        others = "Training and the other sinks go on"
         for name, worker in self._workers.items():
-            if worker in self._reported or self._closed:
+            if self._say.has_said(worker) or self._closed:
                 continue
-            error, disabled = worker.error, worker.disabled
-            if error is not None and not self._strict and (disabled or worker not in self._retried):
-                failure = f"{name} failed ({_describe(error)})"
-                others = "Training and the other sinks go on; strict=True raises instead."
-                if disabled:
-                    self._warn(worker, f"{failure} and is disabled. {others}")
-                else:
-                    self._retried.add(worker)
-                    warnings.warn(f"internal-metrics: {failure} and will be tried again. {others}", stacklevel=3)
-            elif worker.overflowed and worker not in self._retried:
-                self._warn(
+            if (error := worker.error) is not None and not self._strict:
+                outcome, topic = (
+                    ("is disabled", worker) if worker.disabled else ("will be tried again", (worker, "retried"))
+                )
+                self._say(
+                    f"{name} failed ({described(error)}) and {outcome}. {others}; strict=True raises instead", topic
+                )
+            elif worker.overflowed:
+                self._say(
+                    f"{name} is not keeping up, so its oldest records are dropped. {others}. Check its destination, or "
+                    "raise interval",
                     worker,
-                    f"{name} is not keeping up, so its oldest records are dropped. Training and the other sinks "
-                    "go on. Check its destination, or raise interval.",
                 )
 
-    def _warn_unsaved(self, name: str, problem: str) -> None:
-        if name not in self._unsaved:
-            self._unsaved.add(name)
-            warnings.warn(
-                f"internal-metrics: {name}.state_dict() {problem}. The checkpoint is saved without it, and the sink "
-                "will resume with state=None.",
-                stacklevel=4,
-            )
+    def _has_warned_of(self, worker: SinkWorker) -> bool:
+        return self._say.has_said(worker) or self._say.has_said((worker, "retried"))
 
-    def _warn(self, worker: SinkWorker, message: str) -> None:
-        if self._reported.setdefault(worker, message) is message:  # atomic: two threads may both see the trouble
-            warnings.warn(f"internal-metrics: {message}", stacklevel=4)
+    def _leave_unsaved(self, name: str, problem: str, is_fatal: bool, error: Exception) -> None:
+        if is_fatal:
+            raise error
+        self._say(
+            f"{name}.state_dict() {problem.format(described(error))}. The checkpoint is saved without it, and the sink "
+            "will resume with state=None",
+            (name, "unsaved"),
+        )
 
 
 def _is_resumable(sink: Any) -> bool:
     return hasattr(sink, "state_dict") and any(hasattr(sink, method) for method in _LOADERS)
-
-
-def _describe(error: BaseException) -> str:
-    return f"{type(error).__name__}: {error}"

@@ -5,6 +5,7 @@ import time
 import zlib
 from typing import Any
 
+from ..record import StepRecord
 from .base import UnservedTracker
 from .scalars import ScalarSink
 
@@ -28,6 +29,17 @@ class MlflowSink(ScalarSink):
         self._client, self._run_id = client, run_id
         self._names: dict[str, str] = {}
         self._taken: set[str] = set()
+        self.with_layers = False
+        """Whether each layer's tags are sent too. They can fill a server's quota, which ends the Trainer's run."""
+
+    def write(self, record: StepRecord) -> None:
+        scalars = {tag: value for tag, value in record["scalars"].items() if self.with_layers or self._is_runs(tag)}
+        super().write({**record, "scalars": scalars})
+
+    def _is_runs(self, tag: str) -> bool:
+        parts = self._catalog.parse(tag)
+        family = parts and self._catalog.families.get(parts.family)
+        return not (parts and family) or family.axis == "run" or parts.layer == "total"
 
     def _send(self) -> None:
         while self._rows:

@@ -1,11 +1,12 @@
 """Log to anything that takes `log(scalars, step)`: a trainer's own logger, say."""
 
-import warnings
+import functools
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from ..hooks.faults import reraise_if_users
+from ..guard import Guard, described
+from ..notices import Notices
 from ..record import Columns, StepRecord
 from ..runfile.history import TrackerHistory
 from .base import BuiltinSink
@@ -34,7 +35,7 @@ class ScalarSink(BuiltinSink):
         self._log = log
         self._rows: deque[tuple[int, dict[str, float]]] = deque(maxlen=MAX_ROWS)
         self._history, self._last_record = TrackerHistory(), -1
-        self._warned = self._disabled = False
+        self._disabled, self._say = False, Notices()
 
     def describe(self) -> str:
         return self.name
@@ -63,14 +64,10 @@ class ScalarSink(BuiltinSink):
         """
         while self.on_training_thread and self._rows and not self._disabled:
             step, scalars = self._rows.popleft()  # never sent twice: the logger may have kept it before it failed
-            try:
+            with Guard(functools.partial(self._fail, strict)):
                 self._log(scalars, step)
-            except Exception as error:
-                reraise_if_users(error)
-                if strict:
-                    raise
-                self._fail(error)
-                return
+                continue
+            return
 
     def _new_history(self, columns: Columns, tags: Iterable[str]) -> dict[int, dict[str, float]]:
         prefix = self._catalog.infer_prefix(tags).prefix or ""
@@ -88,13 +85,13 @@ class ScalarSink(BuiltinSink):
             self._log(scalars, step)
             self._rows.popleft()
 
-    def _fail(self, error: Exception) -> None:
+    def _fail(self, strict: bool, error: Exception) -> None:
+        if strict:
+            raise error
         self._disabled = not may_pass(error)
-        if not self._warned or self._disabled:
-            self._warned = True
-            warnings.warn(
-                f"internal-metrics: {self.name} failed ({type(error).__name__}: {error}) and "
-                f"{'is disabled' if self._disabled else 'will be tried again'}. Training and the other sinks go on; "
-                "strict=True raises instead.",
-                stacklevel=3,
-            )
+        outcome = "is disabled" if self._disabled else "will be tried again"
+        self._say(
+            f"{self.name} failed ({described(error)}) and {outcome}. Training and the other sinks go on; strict=True "
+            "raises instead",
+            outcome,
+        )

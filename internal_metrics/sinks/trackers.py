@@ -1,9 +1,9 @@
 """Which sink logs to the same place as a trainer's own logger."""
 
-import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..notices import Notices
 from ..record import Sink
 from . import loggers, mlflow, tensorboard, wandb
 from .base import BuiltinSink, UnservedTracker
@@ -38,9 +38,6 @@ def sinks_for(trackers: Iterable[Any]) -> list[Sink]:
             try:
                 sinks.append(TRACKERS[known[0]](logger))
             except (UnservedTracker, ImportError) as reason:
-                warnings.warn(
-                    f"internal-metrics: {type(logger).__name__} gets none of the metrics: {str(reason).rstrip('.')}. "
-                    "They are in the run file.",
-                    stacklevel=2,
-                )
+                name = type(logger).__name__
+                Notices()(f"{name} gets none of the metrics: {str(reason).rstrip('.')}. They are in the run file")
     return [sink for sink in sinks if sink is not None]

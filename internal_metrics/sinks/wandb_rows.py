@@ -6,15 +6,16 @@ W&B numbers a run's rows, and drops a `log(step=n)` for a row that is already cl
 import atexit
 import contextlib
 import inspect
+import os
 import threading
-import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from ..compat.patching import intercept
-from ..compat.trainers import wandb_finish_method
-from ..hooks.faults import reraise_if_users
+from ..compat.patches import Patch
+from ..compat.patching import Patches
+from ..guard import Guard, described
+from ..notices import Notices
 
 MAX_ROWS = 50_000
 OWN_AXIS = "internal_metrics/step"
@@ -39,10 +40,12 @@ class SharedRows:
         """The open row's number, and what it would be without our rows."""
         self._has_ours = self._has_users = False
         """What the open row holds."""
-        self._user_passes_step = self._sending = self._warned = self._over = False
-        self._patches = contextlib.ExitStack()
-        for method, around in ((run.log, self._users_log), (wandb_finish_method(run), self._finish)):
-            self._patches.enter_context(intercept(method, around))
+        self._user_passes_step = self._sending = self._over = False
+        self._say, self._process = Notices(), os.getpid()
+        self._patches = Patches(self._say)
+        self._patches.intercept(Patch.WANDB, self._users_log, run, "log")
+        # `_finish` ends a run both for `finish()` and at the end of `with`.
+        self._patches.intercept(Patch.WANDB, self._finish, run, "_finish" if hasattr(run, "_finish") else "finish")
         atexit.register(self._release)  # runs before W&B's own, which ends a run that nobody finished
 
     @staticmethod
@@ -75,11 +78,13 @@ class SharedRows:
         commit: bool | None = None,
         **options: Any,
     ) -> Any:
+        if os.getpid() != self._process:  # a forked child has copies of its parent's rows
+            return log(data, step, commit, **options)
         with self._lock:
             if self._sending or not isinstance(data, Mapping):
                 return log(data, step, commit, **options)
             row = step
-            with self._contained():
+            with Guard(self._lose_rows):
                 if step is not None:
                     row = self._make_room(data, step)
                 elif not self._user_passes_step and not self._has_users:
@@ -107,13 +112,12 @@ class SharedRows:
             self._move_to(free)
             self._has_ours = True
         self._move_to(row)
-        if row != step and not self._warned:
-            self._warned = True
-            warnings.warn(
-                f"internal-metrics: WandbSink had used W&B's step {step} before your log(step={step}). Your rows are "
+        if row != step:
+            self._say(
+                f"WandbSink had used W&B's step {step} before your log(step={step}). Your rows are "
                 "kept at a later one, with your number under 'step'. To prevent this, call "
                 "wandb.log({}, step=0) once the monitor is built.",
-                stacklevel=6,
+                "step taken",
             )
         return row
 
@@ -139,19 +143,14 @@ class SharedRows:
         return finish(*args, **kwargs)
 
     def _release(self) -> None:
-        with self._lock, self._patches, self._contained():
+        if os.getpid() != self._process:
+            return
+        with self._lock, contextlib.closing(self._patches), Guard(self._lose_rows):
             self._over = True
             atexit.unregister(self._release)
             self._commit()
 
-    @contextlib.contextmanager
-    def _contained(self) -> Iterator[None]:
-        """This code runs inside the user's calls."""
-        try:
-            yield
-        except Exception as error:
-            reraise_if_users(error)
-            self._rows.clear()
-            warnings.warn(
-                f"internal-metrics: WandbSink lost some rows ({type(error).__name__}: {error}).", stacklevel=2
-            )
+    def _lose_rows(self, error: Exception) -> None:
+        """Our code runs inside the user's calls."""
+        self._rows.clear()
+        self._say(f"WandbSink lost some rows ({described(error)})")

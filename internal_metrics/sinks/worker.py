@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from ..hooks.faults import is_transient
+from ..guard import is_transient
 from ..record import Columns, Sink, StepRecord
 from ..steps import Step
 from .base import BuiltinSink
@@ -53,12 +53,13 @@ class SinkWorker:
         self._failed: StepRecord | Task | None = None
         """What is tried again before the queue moves on."""
         self._retry_now = self._closing = False
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()  # Ctrl-C can cut `with condition:` short, with the lock held
+        self._changed = threading.Condition(self._lock)
         threading.Thread(target=self._run, name=f"internal-metrics {type(sink).__name__}", daemon=True).start()
 
     def put(self, record: StepRecord) -> None:
         """Queue a record. A full queue drops its oldest, but not its history, and keeps alerts longest."""
-        with self._changed:
+        with self._lock:
             self.offered += 1
             if self.disabled or self._closing:
                 return
@@ -74,14 +75,14 @@ class SinkWorker:
             self.put_write(partial(self.sink.write_history, columns), _history_size(columns))
 
     def put_window(self, reason: str, steps: Sequence[Step]) -> None:
-        """Queue the flight recorder's steps, if the sink is a built-in one."""
+        """Queue some steps' per-block values, if the sink is a built-in one."""
         if isinstance(self.sink, BuiltinSink):
             size = sum(len(step.history) + len(step.grad_norms) + len(step.act_rms) for step in steps)
             self.put_write(partial(self.sink.write_window, reason, steps), size)
 
     def put_write(self, write: Task, size: int) -> None:
         """Queue a write of about `size` values. A full queue drops the oldest."""
-        with self._changed:
+        with self._lock:
             if not self.disabled and not self._closing:
                 self._insert_write(len(self._queue), write, size)
                 self._make_room()
@@ -89,19 +90,19 @@ class SinkWorker:
 
     def call(self, task: Task) -> None:
         """Queue a call, which is never dropped for lack of room."""
-        with self._changed:
+        with self._lock:
             self._queue.append(task)
             self._changed.notify_all()
 
     def close(self) -> None:
         """Have the sink closed after what is queued."""
-        with self._changed:
+        with self._lock:
             self._closing = True
             self._changed.notify_all()
 
     def wait(self, deadline: float) -> bool:
         """Wait until all is done, the sink stalls or fails, or `time.monotonic()` is at the deadline. True if done."""
-        with self._changed:
+        with self._lock:
             self._retry_now = self._failed is not None
             self._changed.notify_all()
             while self._failed or self._queue or self._busy_since is not None or (self._closing and not self.finished):
@@ -116,7 +117,7 @@ class SinkWorker:
 
     def abandon(self) -> None:
         """Let go of the records that still wait."""
-        with self._changed:
+        with self._lock:
             self._queue.clear()
             self._failed = None
             self._records = self._values = 0
@@ -165,7 +166,7 @@ class SinkWorker:
 
     def _run(self) -> None:
         while not self.finished:
-            with self._changed:
+            with self._lock:
                 if self._failed:
                     self._changed.wait_for(lambda: self._retry_now or self._closing, RETRY_SECONDS)
                 else:
@@ -174,7 +175,7 @@ class SinkWorker:
                 self._failed, self._retry_now, self._busy_since = None, False, time.monotonic()
                 last_try = self._closing
             repeat = self._do(task)
-            with self._changed:
+            with self._lock:
                 if repeat and last_try:  # what follows may depend on it, as records do on a resume
                     self.disabled = True
                 self._failed = task if repeat and not last_try else None

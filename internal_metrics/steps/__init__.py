@@ -60,6 +60,8 @@ class Step:
     nonfinite: NonFinite | None = None
     is_single_process: bool = False
     """Whether its rows are known to come from a run with one rank, which is not worth naming."""
+    signals: dict[str, list[float]] = field(default_factory=dict)
+    """Its row of the table of steps, until the metrics have read it. A sum that no rank gave is 0, a maximum -inf."""
     facts: dict[type, Any] = field(default_factory=dict)
     """What the checks' metrics hand to their rules, by its class. It is neither saved nor written."""
 

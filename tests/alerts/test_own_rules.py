@@ -47,8 +47,9 @@ def run(rules, samples, state=None, first=1, **settings):
     if state:
         recorder.alerts.load_state_dict(state)
     for step, values in enumerate(samples, first):
-        recorder.submit(lambda step=step, values=values: recorder.publish(record(step, values), StepFacts()))
-    recorder.close()
+        recorder.publish(record(step, values), StepFacts())
+    sinks.close()
+    recorder.alerts.raise_pending()
     return records, json.loads(json.dumps(recorder.alerts.state_dict()))
 
 

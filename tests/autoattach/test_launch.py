@@ -8,13 +8,13 @@ import sys
 import pytest
 
 from internal_metrics.integrations.autoattach.boot import sitecustomize
-from internal_metrics.integrations.autoattach.install import PATCHES
+from internal_metrics.integrations.autoattach.install import PREPARATIONS
 
 from .support import NOTHING, RUN, environment, run
 
 
 def test_the_start_up_file_knows_every_patched_module():
-    assert set(sitecustomize.MODULES) == set(PATCHES)
+    assert set(sitecustomize.MODULES) == set(PREPARATIONS)
 
 
 def test_a_python_program_is_left_as_it_is_also_under_two_runs(tmp_path):

@@ -148,7 +148,7 @@ def test_a_flag_that_gives_nothing_warns_once(model, fields, words):
 def test_that_warning_has_its_reason_although_the_next_step_has_begun():
     model, go_on = Nano(mixer=OddAttention), threading.Event()
     with pytest.warns(UserWarning, match="nothing at step 1: it ran no softmax"), Monitor(model, interval=1) as monitor:
-        monitor._run.recorder.submit(lambda: go_on.wait(30))
+        monitor._run.parts.ranks.worker.submit(lambda: go_on.wait(30))
         run(monitor, model, 1)
         with monitor.step():
             go_on.set()

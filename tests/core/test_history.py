@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from internal_metrics import Monitor, load_history, load_run
 from internal_metrics.metrics import clock
-from internal_metrics.signals import window
+from internal_metrics.signals import table
 from internal_metrics.sinks import JsonlSink
 
 from ..support import ListSink, build, padded
@@ -189,8 +189,8 @@ def test_a_resume_between_samples_loses_no_step_and_samples_the_next(tmp_path):
 
 
 def test_the_window_is_bounded_at_any_interval(monkeypatch):
-    monkeypatch.setattr(window, "DETAILED_STEPS", 4)
-    monkeypatch.setattr(window, "MOST_STEPS", 20)
+    monkeypatch.setattr(table, "DETAILED_STEPS", 4)
+    monkeypatch.setattr(table, "MOST_STEPS", 20)
     model, seen = Nano(layers=1), []
     with Monitor(model, interval=50, strict=True) as monitor:
         for step in range(1, 51):

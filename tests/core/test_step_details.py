@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from internal_metrics import Monitor, load_run
 from internal_metrics.core.recorder import Recorder
-from internal_metrics.core.step_details import FlightRecorder
+from internal_metrics.core.step_details import StepDetails
 from internal_metrics.runfile.load import find_run
 from internal_metrics.sinks import JsonlSink
 from internal_metrics.steps import Step
@@ -189,7 +189,7 @@ def test_going_back_to_a_checkpoint_forgets_a_later_nan(seen_at):
 
 
 def test_only_the_steps_around_an_incident_are_written_and_each_once():
-    recorder, written = FlightRecorder(), []
+    recorder, written = StepDetails(), []
     incidents = {50: [{"step": 43}], 60: [{"step": 55, "since": 53}], 400: [{"step": 399, "since": 200}]}
     for last in range(10, 501, 10):
         steps = [Step(number, act_rms={"a": 1.0}) for number in range(last - 9, last + 1)]

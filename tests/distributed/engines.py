@@ -16,8 +16,8 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 
 import internal_metrics
-from internal_metrics.engines.training import Training
 from internal_metrics.sinks import JsonlSink
+from tests.support import training_of
 
 from ..engines import zero as deepspeed_cases
 from ..readback import described
@@ -98,7 +98,7 @@ def offload_devices(folder):
             models.append(FullyShardedDataParallel(nn.Linear(2, 2), device_id=cpu, cpu_offload=CPUOffload(offload)))
         options = {"offload_policy": CPUOffloadPolicy(pin_memory=False)} if offload else {}
         models.append(fully_shard(nn.Linear(2, 2), mesh=mesh, **options))
-    return [Training(model, None, None).compute_device() for model in models]
+    return [training_of(model).compute_device() for model in models]
 
 
 def _fully_shard(model, mesh):

@@ -13,6 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 from internal_metrics import Monitor, load_run
 from internal_metrics.core.recorder import Recorder
 from internal_metrics.hooks.attention.backends.sdpa import SpiedCall
+from internal_metrics.signals.tree import Tree
 from internal_metrics.sinks import JsonlSink
 
 from ..metrics.test_custom import BATCHES, Kurtosis, llama, own
@@ -66,7 +67,7 @@ def own_metric(folder, dimension):
     return measure(llama(), *batches, mesh=mesh, metrics=[Kurtosis(), counting])[0]
 
 
-def bad_row_on_one_rank(folder):
+def bad_row_on_one_rank(folder, ending):
     """Under DDP, rank 1 has a hard row at step 3, and a NaN in another row at step 6, after the last sample."""
     model, rank, seen, publish = Nano(), dist.get_rank(), [], Recorder.publish
     nan = lambda *args: args[2].index_fill(0, torch.tensor(3), math.nan) if (rank, step) == (1, 6) else None  # noqa: E731
@@ -82,6 +83,7 @@ def bad_row_on_one_rank(folder):
                 monitor.log("loss", rank)
                 monitor.log("rank", rank)
             model.zero_grad()
+        monitor.close(error=ending == "error")
     dist.barrier()
     return seen[2], called, folder
 
@@ -105,7 +107,7 @@ def refusals(folder):
 
 
 def traffic(folder, layers):
-    """Collectives and reads of a tensor by the training thread: on a sampled step and another."""
+    """Exchanges and reads of a tensor by the training thread: on a sampled step and another."""
     model, batch, counts = build("llama", num_hidden_layers=int(layers), hidden_size=16), padded([6, 3]), []
     read = mock.Mock()
 
@@ -121,7 +123,7 @@ def traffic(folder, layers):
 
     def count(action):
         read.reset_mock()
-        reduce = mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce)
+        reduce = mock.patch.object(Tree, "all_reduce", autospec=True, side_effect=Tree.all_reduce)
         with profile(activities=[ProfilerActivity.CPU]) as seen, counted("tolist"), counted("numpy"), reduce as ours:
             action()
         names = [event.name() for event in seen.profiler.kineto_results.events()]  # `seen.events()` takes seconds

@@ -1,7 +1,6 @@
 """Scenarios in which rank 1 raises or skips, in a loop that averages its gradients itself."""
 
 import contextlib
-import datetime
 import random
 import warnings
 from unittest import mock
@@ -10,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from internal_metrics import Monitor
-from internal_metrics.signals import exchange
+from internal_metrics.core import ranks
 
 from ..injection import Injector
 from ..support import ListSink
@@ -57,10 +56,10 @@ def train(folder, how, at="0", on_alert="warn"):
             }.get(how, list)()
         optimizer.zero_grad()
         if odd and how == "saves":
-            monitor.state_dict()
+            assert [monitor.state_dict()["tokens"] for _ in range(2)] == [None, None]
         return None
 
-    soon = mock.patch.object(exchange, "_LONGEST_WAIT", datetime.timedelta(seconds=1 if how == "saves" else 20))
+    soon = mock.patch.object(ranks, "BRIEF_SECONDS", 0.2) if how == "saves" else contextlib.nullcontext()
     with soon, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with Monitor(model, optimizer=optimizer, interval=INTERVAL, sinks=[sink], on_alert=on_alert) as monitor:
@@ -98,8 +97,8 @@ def state_after_close(folder):
 
 
 def alone(folder):
-    """Only rank 0 builds a monitor. This must be a launch's last scenario."""
-    model, soon = Nano(), mock.patch.object(exchange, "default_timeout", return_value=datetime.timedelta(seconds=2))
+    """Only rank 0 builds a monitor."""
+    model, soon = Nano(), mock.patch.multiple(ranks, BRIEF_SECONDS=0.1, RECORD_SECONDS=0.1)
     with soon, warnings.catch_warnings(record=True) as caught, contextlib.ExitStack() as stack:
         warnings.simplefilter("always")
         monitor = None if dist.get_rank() else stack.enter_context(Monitor(model))
@@ -117,7 +116,7 @@ def injected(folder):
     found = [steps_that_reach(injector, lambda: Loop(ddp))]
     dist.broadcast_object_list(found, 1)
     (needed,) = found
-    chosen = [place for place in needed if place.startswith(("runtime", "distributed"))]
+    chosen = [place for place in needed if place.startswith(("core", "signals"))]
     chosen += random.Random(0).sample(sorted(needed.keys() - chosen), 20)
     for place in chosen:
         if rank:

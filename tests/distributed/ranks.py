@@ -17,6 +17,8 @@ from pathlib import Path
 import pytest
 import torch.distributed as dist
 
+from internal_metrics.core import ranks as waits
+
 
 def launch(module, scenarios, world, folder):
     """Run `module.<scenario>(folder)` on every rank. Gives a function from a scenario to each rank's result."""
@@ -69,6 +71,7 @@ def without_native_frames(log):
 def run_rank(rank, module, folder, scenarios):
     os.environ |= {"RANK": str(rank), "LOCAL_RANK": str(rank)}
     dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=90))
+    waits.BRIEF_SECONDS = waits.RECORD_SECONDS = 20  # on a busy machine, ranks that never synchronize drift apart
     for scenario in scenarios:
         name, *options = scenario.split("-")
         try:

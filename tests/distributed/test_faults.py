@@ -17,16 +17,15 @@ from .ranks import launch
 pytestmark = pytest.mark.xdist_group("faulty ranks")
 SCENARIOS = ["uneven-skips", "uneven-padding", "uneven-fails", "shared_tokens-cp", "shared_tokens-tp"]
 SCENARIOS += ["nan_on_one_rank", "refusals", "traffic-4", "traffic-40", "own_metric-dp", "own_metric-tp"]
-SCENARIOS += ["bad_row_on_one_rank"]
+SCENARIOS += ["bad_row_on_one_rank-error", "bad_row_on_one_rank-well"]
 GOES_ON = ["train-raises-1", "train-raises-3", "train-raises-4", "train-raises-4-stop", "train-retries-4-stop"]
 GOES_ON += ["train-afterwards-4-stop"]
 STOPS = {
     "train-skips-2": "rank 1 left out a step",
     "train-all_skip-2": "rank 1 left out a step",
     "train-samples-2": "rank 1 is at step 2",
-    "train-saves-2": "rank 1 was at state_dict()",
 }
-SCENARIOS += [*GOES_ON, *STOPS, "train-unreduced", "grown", "state_after_close", "injected", "alone"]
+SCENARIOS += [*GOES_ON, *STOPS, "train-saves-2", "train-unreduced", "grown", "state_after_close", "injected", "alone"]
 
 
 @pytest.fixture(scope="module")
@@ -71,7 +70,7 @@ def test_a_users_metric_covers_all_ranks(ranks, dimension):
 
 
 def test_the_rank_of_a_bad_row_and_what_each_rank_writes_alone(ranks):
-    (step, quiet, folder), (same, (alert,), _) = ranks("bad_row_on_one_rank")
+    (step, quiet, folder), (same, (alert,), _) = ranks("bad_row_on_one_rank-error")
     assert step.worst_predicted == same.worst_predicted
     assert step.worst_predicted[:5] == pytest.approx((1, 0, 2, 8, 5.0), rel=1e-2)
     assert (alert["step"], alert["layer"], alert["rank"], alert["row"]) == (6, "transformer.h.0", 1, 3)
@@ -85,6 +84,14 @@ def test_the_rank_of_a_bad_row_and_what_each_rank_writes_alone(ranks):
     )  # no mean without a collective
 
 
+def test_a_run_that_ends_well_has_all_ranks_last_steps(ranks):
+    (_, (alert,), folder), (_, (same,), _) = ranks("bad_row_on_one_rank-well")
+    assert alert["message"] == same["message"]
+    assert (alert["step"], alert["layer"], alert["rank"], alert["row"]) == (6, "transformer.h.0", 1, 3)
+    assert (folder / "row-step-6-rank-1.json").exists()
+    assert list(load_history(folder)["loss"]) == [0.5] * 6
+
+
 def test_ranks_that_disagree_are_refused(ranks):
     for settings, mesh, rules in ranks("refusals"):
         assert "same settings" in settings
@@ -93,7 +100,7 @@ def test_ranks_that_disagree_are_refused(ranks):
 
 
 def test_collectives_and_host_reads_do_not_grow_with_depth(ranks):
-    assert ranks("traffic-4") == ranks("traffic-40") == [([(2, 0), (0, 0)], 4)] * 2
+    assert ranks("traffic-4") == ranks("traffic-40") == [([(1, 0), (0, 0)], 1)] * 2
 
 
 def gradient_norms(run):
@@ -124,6 +131,14 @@ def test_ranks_that_are_out_of_step_say_so_and_training_goes_on(ranks, scenario)
         assert "The monitor has stopped" in said
         assert "the monitor has stopped" in run["coverage"]["grad_norm/total"]
     assert STOPS[scenario] in second["said"][0]
+
+
+def test_a_state_that_one_rank_asks_for_alone_costs_the_run_nothing(ranks):
+    first, second = ranks("train-saves-2")
+    assert [record["step"] for record in first["records"]] == [1, 4, 8]
+    assert gradient_norms(first) == pytest.approx(first["norms"], rel=1e-5)
+    assert first["records"][-1]["scalars"]["tokens/total"] == 16 * 2 * 8
+    assert (first["said"], ["lacks the token total" in said for said in second["said"]]) == ([], [True])
 
 
 def test_gradients_that_are_not_yet_reduced_are_absent(ranks):

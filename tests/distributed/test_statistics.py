@@ -10,20 +10,21 @@ from hypothesis import strategies as st
 from internal_metrics.engines.topology import Topology
 from internal_metrics.signals.exchange import Exchange
 from internal_metrics.signals.reduction import Reducer
-from internal_metrics.signals.statistics import Key, Merge, Stats
-from internal_metrics.signals.table import Window
+from internal_metrics.signals.signal import Key, Reduce
+from internal_metrics.signals.statistics import Stats
+from internal_metrics.signals.table import StepTable
 
 from ..reference import mismatches
 from ..support import build, measure, padded, values
 
 CPU = torch.device("cpu")
-SUM, MAX = Key("f", "", "sum", Merge.SUM), Key("f", "", "max", Merge.MAX)
+SUM, MAX = Key("f", "", "sum", Reduce.SUM), Key("f", "", "max", Reduce.MAX)
 NUMBERS = st.one_of(st.integers(-(2**20), 2**20).map(float), st.sampled_from([math.nan, math.inf, -math.inf]))
 
 
 @settings(derandomize=True, deadline=None, database=None)
 def reduced(stats):
-    return Reducer(Topology(), Exchange(), {}).reduce(stats, Window([], CPU).take(wait=False), None).read()[0]
+    return Reducer(Topology(), {}).reduce(stats, StepTable([], CPU).pack(wait=False)).read(Exchange(), None)[0]
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), NUMBERS, st.booleans()), min_size=1))

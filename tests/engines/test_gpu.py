@@ -95,7 +95,7 @@ def train(model, batch, expected, scaler=None):
                     else:
                         optimizer.step()
                     optimizer.zero_grad()
-        assert monitor._run.collector.context.stats.device == DEVICE
+        assert monitor._run.parts.collector.context.stats.device == DEVICE
     assert monitor.latest()["step"] == 3
     assert not mismatches(monitor.latest(), expected, 2e-3), mismatches(monitor.latest(), expected, 2e-3)
     return monitor
@@ -157,7 +157,7 @@ def replay():
             graph.replay()
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()
-            training = monitor._run.collector.context.training
+            training = monitor._run.parts.collector.context.training
             assert (training.replayed_graph, training.optimizer_stepped) == (True, True)
     assert monitor.latest()["scalars"]["grad_norm/total"] == pytest.approx(5)
 
@@ -168,7 +168,7 @@ def deepspeed(*case):
         for _ in range(2):
             with monitor.step():
                 zero.train_step(engine)
-    assert monitor._run.collector.context.stats.device == DEVICE
+    assert monitor._run.parts.collector.context.stats.device == DEVICE
     assert not mismatches(monitor.latest(), zero.reference(1), 1e-4), (monitor.latest(), zero.reference(1))
     assert not monitor.latest()["alerts"]
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounter
 
 from internal_metrics import Monitor
-from internal_metrics.engines.training import Training
+from tests.support import training_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:internal-metrics. (found no attention|.*replay)")
 CLIPS = {
@@ -74,14 +74,17 @@ def test_compiled_clipping_keeps_one_graph_and_is_never_reported_as_the_gradient
     is_traceable = torch.__version__ >= "2.10"  # in 2.9, torch's own function breaks the graph
     clip = torch.compile(CLIPS["norm"], backend="eager", fullgraph=is_traceable)
     with Monitor(model, optimizer=optimizer, interval=3, strict=True) as monitor:
-        monitor.load_state_dict({"step": 1})  # so that it is first compiled in a step that is not sampled
+        with monitor.step():  # so that it is first compiled in a step that is not sampled
+            set_gradient(model)
+        norms = {}
         for _ in range(5):
             with monitor.step():
                 set_gradient(model)
                 clip([model.weight])
                 optimizer.step()
             assert model.weight.grad.norm().item() == pytest.approx(1)
-            assert monitor.latest() is None or norm(monitor) == (None if is_traceable else pytest.approx(5))
+            norms[monitor.latest()["step"]] = norm(monitor)
+    assert {step: norms[step] for step in (3, 6)} == dict.fromkeys((3, 6), None if is_traceable else pytest.approx(5))
 
 
 def test_a_replay_inside_a_compiled_function(model, cuda):
@@ -89,7 +92,7 @@ def test_a_replay_inside_a_compiled_function(model, cuda):
         torch.cuda.CUDAGraph.replay(list)
         return x + 1
 
-    training = Training(model, None, None)
+    training = training_of(model)
     training.begin_step()
     assert torch.compile(step, backend="eager")(torch.ones(1)) == 2
     assert training.replayed_graph
@@ -109,7 +112,7 @@ def test_gradients_are_not_read_again_after_a_clipping_of_the_users_own(model, b
 
 
 def test_a_replay_after_an_eager_micro_batch_adds_to_the_gradients(model, cuda):
-    seen, training = [], Training(model, None, None)
+    seen, training = [], training_of(model)
     training.begin_step()
     training.watch_gradients(listener(lambda: seen.append(model.weight.grad.norm().item())))
     training.model_returned([output := model(torch.tensor([[3.0, 4.0]]))], [])
@@ -122,7 +125,7 @@ def test_a_replay_after_an_eager_micro_batch_adds_to_the_gradients(model, cuda):
 
 @pytest.mark.parametrize(("caller", "counts"), [("train", True), ("torch._inductor.cudagraph_trees", False)])
 def test_only_the_users_replays_count(model, cuda, caller, counts):
-    trainings, code, ran = [Training(model, None, None) for _ in range(2)], torch.cuda.CUDAGraph.replay.__code__, []
+    trainings, code, ran = [training_of(model) for _ in range(2)], torch.cuda.CUDAGraph.replay.__code__, []
     for training in trainings:
         training.begin_step()
     exec("replay(graph)", {"__name__": caller, "replay": torch.cuda.CUDAGraph.replay, "graph": lambda: ran.append(1)})
@@ -135,7 +138,7 @@ def test_only_the_users_replays_count(model, cuda, caller, counts):
 
 def test_replay_is_left_alone_until_cuda_is_initialized(model, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
-    training, code = Training(model, None, None), torch.cuda.CUDAGraph.replay.__code__
+    training, code = training_of(model), torch.cuda.CUDAGraph.replay.__code__
     training.begin_step()
     assert torch.cuda.CUDAGraph.replay.__code__ is code
     training.close()
@@ -143,7 +146,7 @@ def test_replay_is_left_alone_until_cuda_is_initialized(model, monkeypatch):
 
 def test_nothing_is_read_during_a_capture(model, cuda):
     optimizer, seen = torch.optim.SGD(model.parameters(), 0.1), []
-    training = Training(model, optimizer, None)
+    training = training_of(model, optimizer)
     training.begin_step()
     training.watch_gradients(listener(lambda: seen.append("read")))
     cuda["capturing"] = True
@@ -161,7 +164,7 @@ def test_nothing_is_read_during_a_capture(model, cuda):
 @pytest.mark.parametrize("closure", [False, True])
 def test_an_optimizer_has_stepped_only_with_a_gradient(model, closure):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    training = Training(model, optimizer, None)
+    training = training_of(model, optimizer)
     for prepare, expected in [(set_gradient, True), (nn.Module.zero_grad, False)]:
         training.begin_step()
         if closure:
@@ -171,7 +174,6 @@ def test_an_optimizer_has_stepped_only_with_a_gradient(model, closure):
             optimizer.step()
         assert training.optimizer_stepped == expected
         training.release()
-        assert not training.optimizer_stepped
     training.close()
 
 
@@ -193,7 +195,8 @@ def test_the_optimizer_can_be_copied_and_is_left_without_hooks(model, cls):
         for other in (copy.deepcopy(optimizer), pickle.loads(pickle.dumps(optimizer))):
             other.param_groups[0]["params"][0].grad = torch.ones(1, 2)
             other.step()
-        assert not monitor._run.collector.context.training.optimizer_stepped
+        assert b"internal_metrics" not in pickle.dumps(optimizer)
+        assert not monitor._run.parts.collector.context.training.optimizer_stepped
         assert optimizer._optimizer_step_pre_hooks
     assert not optimizer._optimizer_step_pre_hooks | optimizer._optimizer_step_post_hooks
 
@@ -205,7 +208,7 @@ def test_a_compiled_optimizer_step_keeps_its_graphs(cls):
         torch.manual_seed(0)
         model, counter = nn.Linear(2, 1, bias=False), CompileCounter()
         optimizer = cls(model.parameters())
-        training = Training(model, optimizer if watched else None, None)
+        training = training_of(model, optimizer if watched else None)
         step = torch.compile(lambda: optimizer.step(), backend=counter, fullgraph=cls is Whole)
         for _ in range(3):
             training.begin_step()

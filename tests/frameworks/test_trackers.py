@@ -40,14 +40,18 @@ class PoisonAndStop(TrainerCallback):
         control.should_training_stop |= state.global_step == 7
 
 
-def train(folder, tracker, **options):
-    callbacks = InternalMetricsCallback(interval=3, strict=True), PoisonAndStop()
+def train(folder, tracker, layers=False, **options):
+    callbacks = InternalMetricsCallback(interval=3, strict=True, mlflow_layers=layers), PoisonAndStop()
     run = data.trainer(folder, *callbacks, report_to=[tracker], max_steps=20, **options)
     run.train()
     return run
 
 
-def assert_holds_the_run(points, folder, section=""):
+def is_a_layers(tag):
+    return any(name in tag for name in ("model.", "lm_head"))
+
+
+def assert_holds_the_run(points, folder, section="", layers=True):
     """`points` has name -> [(step, value)]."""
     expected = {"step/tokens": list(data.history_of(folder, "tokens").items())}
     for record in load_run(folder):
@@ -56,6 +60,9 @@ def assert_holds_the_run(points, folder, section=""):
     assert len(expected) > 30
     assert [step for step, _ in expected["step/tokens"]] == [1, 2, 3, 4, 5, 6, 7]
     for tag, series in expected.items():
+        if is_a_layers(tag) and not layers:
+            assert section + tag not in points
+            continue
         found = sorted(points[section + tag])
         assert [step for step, _ in found] == [step for step, _ in series], tag
         assert dict(found) == pytest.approx(dict(series), nan_ok=True), tag
@@ -73,12 +80,13 @@ def mlflow_points(client, run_id):
     return {name: [(one.step, one.value) for one in client.get_metric_history(run_id, name)] for name in names}
 
 
-def test_mlflow_under_the_trainer(tmp_path, client):
-    run = train(tmp_path, "mlflow")
+@pytest.mark.parametrize("layers", [False, True])
+def test_mlflow_under_the_trainer(tmp_path, client, layers):
+    run = train(tmp_path, "mlflow", layers)
     mlflow.flush_async_logging()
     (found,) = client.search_runs(["0"])
     points = mlflow_points(client, found.info.run_id)
-    assert_holds_the_run(points, tmp_path, "internal_metrics/")
+    assert_holds_the_run(points, tmp_path, "internal_metrics/", layers)
     assert math.isnan(dict(points["internal_metrics/grad_norm/total"])[6])
     assert dict(points["grad_norm"]) == pytest.approx(data.logged(run, "grad_norm"), nan_ok=True)
 
@@ -89,7 +97,7 @@ def test_mlflow_under_lightning_beside_names_that_are_our_families(tmp_path, cli
     callback = LightningCallback(interval=3, strict=True)
     fit(tmp_path, callback, module=module, logger=logger, max_steps=7, log_every_n_steps=1)
     points = mlflow_points(client, logger.run_id)
-    assert_holds_the_run(points, tmp_path, "internal_metrics/")
+    assert_holds_the_run(points, tmp_path, "internal_metrics/", layers=False)
     assert points["tokens"] == [(step, 2.0) for step in range(7)]
 
 
@@ -97,7 +105,9 @@ def test_mlflows_rules_for_names_and_batches(client):
     odd = ["step/pass@1", "step/pass#1", "step/reward", "step/reward/std", "step/..", "a/", f"a/{'é' * 300}"]
     tags = [*odd, f"a/{'é' * 301}", *(f"act_max/layers.{layer}" for layer in range(1100))]
     scalars, run_id = {tag: float(number) for number, tag in enumerate(tags)}, client.create_run("0").info.run_id
-    log(MlflowSink(client, run_id), [{"step": 3, "scalars": scalars, "vectors": {}, "alerts": []}])
+    sink = MlflowSink(client, run_id)
+    sink.with_layers = True
+    log(sink, [{"step": 3, "scalars": scalars, "vectors": {}, "alerts": []}])
     found = client.get_run(run_id).data.metrics
     assert sorted(found.values()) == list(scalars.values())
     assert (found["internal_metrics/step/pass_1"], found["internal_metrics/step/reward.std"]) == (0, 3)

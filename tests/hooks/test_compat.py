@@ -157,14 +157,8 @@ def test_a_function_is_traced_only_inside_a_caller():
     assert [torch.compile(function, backend="eager")(torch.zeros(1)).item() for function in (inner, outer)] == [0, 1]
 
 
-def test_settings_are_held_until_the_last_close_and_recompilations_are_counted():
+def test_recompilations_are_counted():
     torch.compiler.reset()
-    first, second = dynamo.compile_settings(), dynamo.compile_settings()
-    first.__enter__()
-    with second:
-        first.__exit__(None, None, None)
-        assert not torch._dynamo.config.skip_nnmodule_hook_guards
-    assert torch._dynamo.config.skip_nnmodule_hook_guards
     double = torch.compile(lambda x: x * 2, backend="eager")
     for count, dtype in enumerate([torch.float32, torch.float64, torch.int64]):
         double(torch.ones(1, dtype=dtype))

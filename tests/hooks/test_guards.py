@@ -66,7 +66,7 @@ def test_a_signal_handlers_exception_passes_through_and_leaves_nothing_behind():
     def handler(*_):
         raise Preempted
 
-    model, before, patched = Nano(layers=1, mlp=BareMoe), state_of_torch(), set(patching._PATCHES)
+    model, before, patched = Nano(layers=1, mlp=BareMoe), state_of_torch(), set(patching._PATCHED)
     previous = signal.signal(signal.SIGUSR1, handler)
     try:
         with Monitor(model, preset="full", interval=1) as monitor:
@@ -89,7 +89,7 @@ def test_a_signal_handlers_exception_passes_through_and_leaves_nothing_behind():
             assert reached > 50
     finally:
         signal.signal(signal.SIGUSR1, previous)
-    assert set(patching._PATCHES) == patched
+    assert set(patching._PATCHED) == patched
     assert hook_count(model) == 0
     clipping = nn.utils.clip_grad_norm_
     assert [cell.cell_contents for cell in clipping.__closure__] == [clipping.__wrapped__]

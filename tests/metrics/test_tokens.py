@@ -90,7 +90,9 @@ def on_gpus(monkeypatch, *gpus, **fields):
         model(tokens(1, 10))
         for index in range(2):
             output = SimpleNamespace(device=torch.device("cuda", index % len(gpus)), shape=(1, 10, 32))
-            monitor._run.collector.observe(BlockEvent(f"transformer.h.{index}", Batch(is_training=True), output, None))
+            monitor._run.parts.collector.observe(
+                BlockEvent(f"transformer.h.{index}", Batch(is_training=True), output, None)
+            )
     return monitor.latest(), monitor.coverage()
 
 

@@ -6,15 +6,15 @@ import torch
 from internal_metrics import MetricsConfig, Monitor
 from internal_metrics.engines.fsdp import Fsdp2
 from internal_metrics.engines.topology import Topology
-from internal_metrics.engines.training import Training
 from internal_metrics.hooks.discovery.layers import find_layers
 from internal_metrics.parameters.table import Parameters
+from tests.support import training_of
 
 from ..toys import Nano, tokens
 
 
 def parameters_of(model):
-    return Parameters(Training(model, None, None), find_layers(model), Topology(), MetricsConfig())
+    return Parameters(training_of(model), find_layers(model), Topology(), MetricsConfig())
 
 
 def test_statistics_are_on_meta_only_if_all_parameters_are():

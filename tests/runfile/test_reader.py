@@ -9,9 +9,10 @@ import pytest
 
 from internal_metrics.catalog import Catalog
 from internal_metrics.record import NO_VALUE
+from internal_metrics.runfile import lines as run_lines
+from internal_metrics.runfile import reader as run_reader
 from internal_metrics.runfile.lines import CheckpointLine, HistoryLine, RecordLine
 from internal_metrics.runfile.reader import Restart, RunReader
-from internal_metrics.sinks import run_lines, run_reader
 
 from ..sinks.records import LSE, record
 

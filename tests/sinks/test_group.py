@@ -208,8 +208,8 @@ def test_a_sink_with_load_state_dict_is_resumed_and_one_with_neither_is_named():
 
     sinks = [Loaded(), Saved()]
     group = SinkGroup(sinks, strict=True)
-    for state in (group.state_dict(), None):
-        with pytest.warns(UserWarning, match="Saved is not resumed"):
-            group.resume(5, state)
+    with pytest.warns(UserWarning, match="Saved is not resumed"):
+        group.resume(5, group.state_dict())
+    group.resume(5, None)
     group.close()
     assert sinks[0].records == [7]

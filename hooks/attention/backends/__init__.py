@@ -7,9 +7,8 @@ arguments to be read, as SDPA and FlexAttention do, is a subclass of `Backend`, 
 import functools
 from typing import Any
 
-import torch
-
 from ....compat.dispatch import operator_name
+from ....compat.frames import constant_in_graphs
 from .base import Backend, Call
 from .flex import Flex
 from .functions import FusedFunction
@@ -27,7 +26,7 @@ def backend_for(func: Any) -> Backend | None:
     return None if index < 0 else BACKENDS[index]
 
 
-@torch.compiler.assume_constant_result
+@constant_in_graphs
 def _index_of(func: Any) -> int:
     return _index_of_name(operator_name(func) or getattr(func, "__name__", ""))
 

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from ....compat.dispatch import call_under
 from ...types import Wanted
 from ..readings import Readable
 
@@ -25,7 +26,7 @@ class Backend:
         raise NotImplementedError
 
     def spy(self, call: Call) -> Any:
-        """A context manager that looks inside the call while it runs, if its arguments and result are not enough."""
+        """A dispatch mode that looks inside the call while it runs, if its arguments and result are not enough."""
         return None
 
     def run(self, call: Call) -> tuple[Any, Any]:
@@ -33,9 +34,8 @@ class Backend:
         spy = self.spy(call)
         if spy is None:
             return call.func(*call.args, **call.kwargs), None
-        with spy:
-            return call.func(*call.args, **call.kwargs), spy
+        return call_under(spy, call.func, call.args, call.kwargs), spy
 
     def note(self, call: Call, result: Any, spy: Any) -> Readable | None:
-        """What is needed to read the call, as a `message`. None if there is nothing to read."""
+        """What is needed to read the call, as a message. None if there is nothing to read."""
         raise NotImplementedError

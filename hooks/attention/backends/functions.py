@@ -1,19 +1,18 @@
 """Fused kernels that are Python functions, as in flash-attn 4. Function modes see them only while they are wrapped."""
 
-import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from torch.overrides import handle_torch_function, has_torch_function
 
-from ....compat.dynamo import never_traced
-from ....compat.patching import intercept
+from ....compat.patches import Patch
+from ....compat.patching import Patches
+from ....guard import contain
 from ...batch import Batch
-from ...faults import reraise_if_users
 from ...types import Wanted
 from ..fused import read_kernel
 from ..kernels import KernelCall
@@ -55,17 +54,12 @@ def _names_ending(ending: str, *imports_so_far: object) -> list[str]:
     return [name for name in list(sys.modules) if name.endswith(ending)]
 
 
-@contextlib.contextmanager
-def python_kernels_visible() -> Iterator[None]:
-    """While open, calls of these kernels reach function modes."""
-    with contextlib.ExitStack() as stack:
-        for name, (_, attribute) in python_kernels().items():
-            for function in {getattr(module, attribute) for module in modules_of(name)}:
-                stack.enter_context(never_traced(function))
-                stack.enter_context(
-                    intercept(function, functools.partial(_announce, name, inspect.signature(function)))
-                )
-        yield
+def make_python_kernels_visible(patches: Patches) -> None:
+    """Until the patches are closed, calls of these kernels reach function modes."""
+    for name, (_, attribute) in python_kernels().items():
+        for function, module in {getattr(module, attribute): module for module in modules_of(name)}.items():
+            announce = functools.partial(_announce, name, inspect.signature(function))
+            patches.intercept(Patch.PYTHON_KERNEL, announce, module, attribute, hide=True)
 
 
 def _announce(name: str, signature: inspect.Signature, kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +69,7 @@ def _announce(name: str, signature: inspect.Signature, kernel: Callable[..., Any
         call = kernel_call(name, kernel, bound.arguments)
         values = call.get("v")
     except Exception as error:  # the layer's kernel is then reported as unknown
-        reraise_if_users(error)
+        contain(error)
     else:
         return _python_kernel(call, values)
     return kernel(*args, **kwargs)

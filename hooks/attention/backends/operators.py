@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from ....compat.dispatch import bind_operator, operator_name
+from ....compat.frames import constant_in_graphs
 from ...batch import Batch
 from ...channel import local
-from ...operator import message
 from ...types import Wanted
 from ..fused import read_kernel
 from ..readings import Reading
@@ -16,7 +16,6 @@ from .base import Backend, Call
 from .fused_kernels import kernel_call, kernel_class
 
 
-@message
 class OperatorCall(NamedTuple):
     """A fused operator's arguments, and its first two results."""
 
@@ -43,6 +42,6 @@ class FusedOperator(Backend):
         return OperatorCall(_name_of(call.func), list(call.args), dict(call.kwargs), result[0], result[1])
 
 
-@torch.compiler.assume_constant_result
+@constant_in_graphs
 def _name_of(func: Any) -> str:
     return operator_name(func)

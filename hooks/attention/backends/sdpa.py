@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ....compat.dispatch import TorchDispatchMode, bind_operator, composite_kernel, operator_name
+from ....compat.dispatch import LightMode, bind_operator, call_under, composite_kernel, operator_name
+from ....compat.patching import never_compiled_alone
+from ....guard import contain
 from ...batch import Batch, by_name
 from ...channel import local
-from ...faults import reraise_if_users
-from ...operator import message
 from ...types import AttnMask, AttnShape, Unreadable, Wanted
 from .. import softmax
 from ..fused import read_kernel, stats_by_formula
@@ -26,7 +26,7 @@ from .fused_kernels import kernel_call, kernel_class
 _PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale")
 
 
-class KernelSpy(TorchDispatchMode):
+class KernelSpy(LightMode):
     """Open around one SDPA call: notes the fused kernel that it chose, or the scores of its math path."""
 
     def __init__(self) -> None:
@@ -36,6 +36,7 @@ class KernelSpy(TorchDispatchMode):
         self.scores: Tensor | None = None
         self.error: Exception | None = None  # of ours. It waits here, so that the model's call goes on
 
+    @never_compiled_alone
     def __torch_dispatch__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -51,11 +52,10 @@ class KernelSpy(TorchDispatchMode):
             elif name in ("aten::_safe_softmax", "aten::_softmax"):
                 self.scores = args[0]
         except Exception as error:
-            reraise_if_users(error)
+            contain(error)
             self.error = error
-        if choose:
-            with self:  # below autograd, as inside an operator or in inference mode, it has yet to pick its kernel
-                return choose(*args, **kwargs)
+        if choose:  # below autograd, as inside an operator or in inference mode, it has yet to pick its kernel
+            return call_under(self, choose, args, kwargs)
         result = func(*args, **kwargs)
         if call is not None:
             self.outputs = result
@@ -88,7 +88,6 @@ class SpiedCall(NamedTuple):
         return read_kernel(call, spy.outputs, wanted)
 
 
-@message
 class SdpaArguments(NamedTuple):
     """A call whose kernel could not be watched, because it is inside a compiled graph."""
 
@@ -120,10 +119,8 @@ class SdpaArguments(NamedTuple):
             stats, advice = stats_by_formula(scores, wanted)
             return Reading(output, stats, shape, advice=advice)
         mask = mask if bias is None else bias.expand(*bias.shape[:-1], k.shape[2])
-        with KernelSpy() as spy:
-            functional.scaled_dot_product_attention(
-                q, k, k, mask, is_causal=self.causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-            )
+        spy, options = KernelSpy(), {"is_causal": self.causal, "scale": scale, "enable_gqa": q.shape[1] != k.shape[1]}
+        call_under(spy, functional.scaled_dot_product_attention, (q, k, k, mask), options)
         return SpiedCall(spy, output, mask, 0, 0, rows).read(wanted, batch)._replace(shape=shape)
 
 

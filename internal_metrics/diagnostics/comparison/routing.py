@@ -17,6 +17,7 @@ from ...hooks.discovery.layers import Router, find_layers
 from ...hooks.events import Event, RouterEvent
 from ...hooks.moe.site import OwnerSite, RouterSite
 from ...hooks.site import Hook
+from ...state import Phase, StepState
 
 
 class Choices(NamedTuple):
@@ -67,8 +68,9 @@ class RouterReadings:
     def reading(self, model: nn.Module) -> Iterator[None]:
         """Hook the model's routers."""
         layers = find_layers(model)
-        channel = _EvaluationChannel(layers.root, self, lambda *_, **__: None, False)
-        channel.in_step = channel.sampled = True
+        channel = _EvaluationChannel(layers.root, StepState(), self, lambda *_, **__: None, False)
+        channel.state.begin(sampled=True)
+        channel.state.enter(Phase.PASSES)
         owners: dict[nn.Module, OwnerSite] = {}
         with ExitStack() as stack:
             for name, router in layers.routers.items():

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ...compat.patches import Patch
 from .loop import LoopFinder
 from .process import PROCESS
-from .wrapping import call_after, call_before
 
 _FINDER = LoopFinder()
 
@@ -18,7 +18,11 @@ _FINDER = LoopFinder()
 def prepare(name: str) -> None:
     """Wrap the place where training begins in a module that has just been imported."""
     with PROCESS.contained(f"preparing {name}"):
-        PATCHES[name](sys.modules[name])
+        PREPARATIONS[name](sys.modules[name])
+
+
+def _before(owner: Any, name: str, callback: Callable[..., object]) -> None:
+    PROCESS.call_before(Patch.TRAINER_BEGINS, callback, owner, name)
 
 
 def _attach_to_transformers(handler: Any, *_: Any, **__: Any) -> None:
@@ -37,14 +41,11 @@ def _wrap_lightning(package: str, module: Any) -> None:
 
             attach(trainer, package)
 
-    call_before(module.Trainer, "fit", before_fit)
+    _before(module.Trainer, "fit", before_fit)
 
 
 def _wrap_torchtitan(module: Any) -> None:
-    original = module.Trainer.train
-
-    @functools.wraps(original)
-    def train(trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         PROCESS.trainer_begins()
         attachment, failed = None, True
         with PROCESS.contained("attaching to torchtitan"):
@@ -59,7 +60,7 @@ def _wrap_torchtitan(module: Any) -> None:
                 with PROCESS.contained("detaching"):
                     attachment.close(error=failed)
 
-    module.Trainer.train = train
+    PROCESS.patches.replace(Patch.TRAINER_BEGINS, train, module.Trainer, "train")
 
 
 def _attach_to_olmo_core(trainer: Any) -> None:
@@ -71,10 +72,7 @@ def _attach_to_olmo_core(trainer: Any) -> None:
 
 
 def _wrap_megatron(module: Any) -> None:
-    original = module.get_megatron_optimizer
-
-    @functools.wraps(original)
-    def get_megatron_optimizer(config: Any, model_chunks: Any, *args: Any, **kwargs: Any) -> Any:
+    def build(original: Callable[..., Any], config: Any, model_chunks: Any, *args: Any, **kwargs: Any) -> Any:
         PROCESS.trainer_begins()
         optimizer = original(config, model_chunks, *args, **kwargs)
         with PROCESS.contained("attaching to Megatron-Core"):
@@ -83,27 +81,27 @@ def _wrap_megatron(module: Any) -> None:
             attach_megatron(model_chunks, optimizer)
         return optimizer
 
-    module.get_megatron_optimizer = get_megatron_optimizer
+    PROCESS.patches.replace(Patch.TRAINER_BEGINS, build, module, "get_megatron_optimizer")
 
 
-PATCHES: dict[str, Callable[[Any], None]] = {
+PREPARATIONS: dict[str, Callable[[Any], None]] = {
     "torch": lambda _: _FINDER.wrap_torch(),
-    "internal_metrics.monitor": lambda module: call_before(
+    "internal_metrics.monitor": lambda module: _before(
         module.Monitor, "__init__", lambda *_, **__: PROCESS.monitor_is_being_built()
     ),
-    "deepspeed.runtime.engine": lambda module: call_after(
-        module.DeepSpeedEngine, "__init__", lambda engine, *_, **__: _FINDER.add_engine(engine)
+    "deepspeed.runtime.engine": lambda module: PROCESS.call_after(
+        Patch.TRAINER_BEGINS, lambda engine, *_, **__: _FINDER.add_engine(engine), module.DeepSpeedEngine, "__init__"
     ),
-    "transformers.trainer_callback": lambda module: call_before(
+    "transformers.trainer_callback": lambda module: _before(
         module.CallbackHandler, "on_train_begin", _attach_to_transformers
     ),
     "lightning.pytorch.trainer.trainer": functools.partial(_wrap_lightning, "lightning.pytorch"),
     "pytorch_lightning.trainer.trainer": functools.partial(_wrap_lightning, "pytorch_lightning"),
     "torchtitan.trainer": _wrap_torchtitan,
-    "olmo_core.train.trainer": lambda module: call_before(module.Trainer, "__post_init__", _attach_to_olmo_core),
+    "olmo_core.train.trainer": lambda module: _before(module.Trainer, "__post_init__", _attach_to_olmo_core),
     "megatron.core.optimizer": _wrap_megatron,
     # The script's own `attach` would refuse an optimizer to which we are attached.
-    "internal_metrics.integrations.megatron": lambda module: call_before(
+    "internal_metrics.integrations.megatron": lambda module: _before(
         module, "attach", lambda *_, **__: PROCESS.monitor_is_being_built()
     ),
 }

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ...compat.patches import Patch
 from .process import PROCESS
-from .wrapping import call_after, call_before
 
 if TYPE_CHECKING:
     from .steps import StepFollower
@@ -24,20 +24,17 @@ class LoopFinder:
 
     def wrap_torch(self) -> None:
         """Called once, before the script can have imported any of these by name."""
-        call_after(torch.optim.Optimizer, "__init__", lambda optimizer, *_, **__: self._add_optimizer(optimizer))
-        call_after(torch.amp.GradScaler, "__init__", lambda scaler, *_, **__: self._scalers.append(weakref.ref(scaler)))
-        call_after(torch.amp.GradScaler, "step", self._after_scaler_step)
+        PROCESS.call_after(Patch.NEW_OPTIMIZER, lambda optimizer, *_, **__: self._add_optimizer(optimizer))
+        PROCESS.call_after(Patch.SCALER, lambda new, *_, **__: self._scalers.append(weakref.ref(new)), name="__init__")
+        PROCESS.call_after(Patch.SCALER, self._after_scaler_step, name="step")
         if torch.distributed.is_available():
-            call_before(torch.distributed, "destroy_process_group", self._before_destroying)
-        original = torch.compile
+            PROCESS.call_before(Patch.LAST_COLLECTIVE, self._before_destroying)
+        PROCESS.patches.replace(Patch.COMPILED_FUNCTION, self._compile)
 
-        @functools.wraps(original)
-        def compile(*args: Any, **kwargs: Any) -> Any:
-            compiled = original(*args, **kwargs)
-            target = args[0] if args else kwargs.get("model")
-            return self._wrap_compiled(compiled) if target is not None and inspect.isfunction(compiled) else compiled
-
-        torch.compile = compile
+    def _compile(self, compile_: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        compiled = compile_(*args, **kwargs)
+        target = args[0] if args else kwargs.get("model")
+        return self._wrap_compiled(compiled) if target is not None and inspect.isfunction(compiled) else compiled
 
     def _add_optimizer(self, optimizer: Any) -> None:
         if not torch.compiler.is_compiling() and (follower := self._started()):

@@ -5,13 +5,15 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+import torch.distributed as dist
 from torch import nn
 
 from ...compat.pipelining import pipeline_stage_class
-from ...hooks.discovery.wrappers import children, unwrap, wrapper_chain
+from ...hooks.discovery.wrappers import children, class_names, unwrap, wrapper_chain
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _COPY_NAME = re.compile(r"(^|_)(teacher|ema|ref|reference|target|momentum|averaged|swa)(_|$)", re.IGNORECASE)
+_OVER_RANKS = {"DistributedDataParallel", "FullyShardedDataParallel", "DeepSpeedEngine"}
 _MINOR = 10
 """A model with this many times fewer parameters than another is taken for a helper, such as a learned loss."""
 
@@ -66,6 +68,18 @@ def find_model(called: nn.Module | None, trained: set[int]) -> nn.Module | None:
         key=lambda model: (sizes[id(model)], any(part is called for part in wrapper_chain(model)), _depth(model)),
         default=None,
     )
+
+
+def is_one_ranks_own(model: nn.Module, watched: nn.Module) -> bool:
+    """In a job of several ranks: whether a model looks like a probe that this rank fits beside the job's model."""
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1 or _spans_ranks(model):
+        return False
+    return unwrap(model) is not unwrap(watched) and (_spans_ranks(watched) or _size(model) * _MINOR <= _size(watched))
+
+
+def _spans_ranks(model: nn.Module) -> bool:
+    is_wrapped = any(_OVER_RANKS.intersection(class_names(part)) for part in model.modules())
+    return is_wrapped or any(hasattr(parameter, "device_mesh") for parameter in model.parameters())
 
 
 def _depth(model: nn.Module) -> int:

@@ -1,9 +1,13 @@
 """Who monitors this process: at most one of our attachments, and none if the script monitors itself."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
+from ...compat.patches import Patch
+from ...compat.patching import Patches
+from ...guard import Guard, described
+from ...notices import Notices
 from .settings import Settings, withdraw_closing_message
 
 
@@ -18,7 +22,10 @@ class Process:
         self.on_displaced: Callable[[], None] | None = None
         """Ends the latest attachment."""
         self._building = False
-        self._said: set[str] = set()
+        self.say = Notices(as_warnings=False)
+        """It prints, since a script that knows nothing of us may have filters that hide warnings."""
+        self.patches = Patches(self.say)
+        """For the life of the process."""
 
     def trainer_begins(self) -> None:
         """From now on, only trainers are attached to."""
@@ -46,30 +53,39 @@ class Process:
         if self.settings != Settings():
             self.say("the script has its own monitor, so --config and --out are not used")
 
-    @contextlib.contextmanager
-    def contained(self, doing: str, then: Callable[[], None] | None = None) -> Iterator[None]:
-        """Report a failure of ours and call `then`, so that training goes on. Under `strict` it is raised."""
-        try:
-            yield
-        except Exception as error:
+    def contained(self, doing: str, then: Callable[[], None] | None = None) -> Guard:
+        """The guard whose scope is our attachment: report a failure, and call `then`, so that training goes on."""
+
+        def give_up(error: Exception) -> None:
             from ...config import resolve_config
-            from ...hooks.faults import reraise_if_users
 
-            reraise_if_users(error)
             if resolve_config(self.settings.config, {}).strict:
-                raise
+                raise error
             withdraw_closing_message()
-            self.say(f"{doing} failed, and the run goes on unwatched. {type(error).__name__}: {error}")
+            self.say(f"{doing} failed, and the run goes on unwatched. {described(error)}")
             if then is not None:
-                with contextlib.suppress(Exception):
-                    then()
+                then()
 
-    def say(self, message: str) -> None:
-        """Print a line once. It is no warning, since a script's filters may hide that or make it an error."""
-        if message not in self._said:
-            self._said.add(message)
-            with contextlib.suppress(OSError, ValueError):
-                print(f"internal-metrics: {message.rstrip('.')}.", file=sys.stderr)
+        return Guard(give_up)
+
+    def call_before(self, patch: Patch, callback: Callable[..., object], on: Any = None, name: str = "") -> None:
+        """Make a function first call `callback` with the same arguments."""
+
+        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            callback(*args, **kwargs)
+            return original(*args, **kwargs)
+
+        self.patches.replace(patch, around, on, name)
+
+    def call_after(self, patch: Patch, callback: Callable[..., object], on: Any = None, name: str = "") -> None:
+        """Make a function call `callback` with the same arguments before it returns."""
+
+        def around(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            callback(*args, **kwargs)
+            return result
+
+        self.patches.replace(patch, around, on, name)
 
     def displace(self) -> None:
         """End the latest attachment."""

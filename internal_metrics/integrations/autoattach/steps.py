@@ -9,24 +9,27 @@ import multiprocessing.util
 import os
 import sys
 import threading
+import traceback
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
-from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import get_worker_info
 
 from ...compat.autograd import in_backward, in_functorch
-from ...compat.calls import MODULE_CALL, inside_another_step, is_compiled
-from ...compat.patching import intercept, never_compiled_alone
+from ...compat.dispatch import is_recording_a_graph
+from ...compat.modules import is_compiled
+from ...compat.optimizers import inside_another_step, listen
+from ...compat.patches import Patch
+from ...compat.patching import Patches, lock, never_compiled_alone
 from ...engines.base import with_wrapped
+from ...guard import Guard
 from ...hooks.cuda_graphs import is_capturing
-from .models import find_model, holds_any, parameters_of, runs_a_pipeline, trained_roots
+from .models import find_model, holds_any, is_one_ranks_own, parameters_of, runs_a_pipeline, trained_roots
 from .process import PROCESS
 from .watched import Watched
-from .wrapping import call_after
 
 
 class StepFollower:
@@ -42,16 +45,16 @@ class StepFollower:
         self._parts: set[int] | None = None
         """The ids of the modules in the new optimizers' models, frozen ones too."""
         self._watched: Watched | None = None
-        self._interception: contextlib.ExitStack | None = None
-        self._lock = threading.RLock()
-        self._pauses = self._compiled_calls = 0
+        self._interception, self._hooks = Patches(PROCESS.say), Patches(PROCESS.say)
+        self._pauses: dict[int, tuple[int, bool]] = {}
+        """By the id of a running `_paused` frame: its thread, and whether it is calling compiled code."""
         self._stepped_in_graph = self._forwards_are_unseen = False
         self._began_by: Any = None
-        self._hook = register_optimizer_step_post_hook(self._after_optimizer_step)
+        listen(self._hooks, None, self._after_optimizer_step)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
 
-    def contained(self) -> contextlib.AbstractContextManager[None]:
+    def contained(self) -> Guard:
         """A failure in this block ends the monitoring, and not the training."""
         return PROCESS.contained("following the training loop", then=self.close)
 
@@ -69,7 +72,7 @@ class StepFollower:
         self.add_optimizer(engine)
         for name in ("train_batch", "step"):  # a pipeline engine has the first
             if hasattr(engine, name):
-                call_after(engine, name, lambda *_, **__: self._after_engine_step(engine))
+                PROCESS.call_after(Patch.ENGINE_STEP, lambda *_, **__: self._after_engine_step(engine), engine, name)
                 break
 
     def call_compiled(self, compiled: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -80,8 +83,7 @@ class StepFollower:
         # While some optimizers are yet to step, another function is more likely one of theirs than a forward pass.
         if self._interception and not (watched and watched.in_step and compiled is not self._began_by):
             self._before_forward(None, compiled)
-        with self._paused(compiled=True):
-            return compiled(*args, **kwargs)
+        return self._paused(True, compiled, *args, **kwargs)
 
     @never_compiled_alone
     def after_scaler_step(self, optimizer: Any) -> None:
@@ -102,7 +104,7 @@ class StepFollower:
         if watched is not None:
             with self.contained():
                 try:
-                    if watched.stepped:
+                    if watched.is_updated:
                         watched.end_step()
                 finally:
                     watched.close(error=hasattr(sys, "last_value"))  # set by an exception that ends the script
@@ -111,7 +113,7 @@ class StepFollower:
     def close(self) -> None:
         """Stop for good."""
         self.closed = True
-        self._hook.remove()
+        self._hooks.close()
         self.finish()
 
     def give_way(self) -> None:
@@ -128,26 +130,29 @@ class StepFollower:
         self._before_forward(module, module)
         if torch.is_grad_enabled() and not is_compiled(module):
             return call(module, *args, **kwargs)
-        with self._paused(compiled=is_compiled(module)):
-            return call(module, *args, **kwargs)
+        return self._paused(is_compiled(module), call, module, *args, **kwargs)
 
     def _before_forward(self, module: nn.Module | None, caller: Any) -> None:
         """`module` is None for a compiled function, of which we do not know what it calls."""
         if not torch.is_grad_enabled() or in_backward() or in_functorch() or is_capturing() or get_worker_info():
             return
-        with self.contained(), self._paused():
-            watched = self._watched
-            if watched is not None and watched.stepped and (module is None or id(module) in watched.module_ids):
-                self._end_step()
-            if self._new and not (watched and watched.in_step) and id(caller) not in self._passed_over:
-                self._attach(module, caller)
-            watched = self._watched
-            if watched is None or watched.in_step:
-                return
-            is_part = module is None or id(module) in watched.module_ids
-            if is_part and (watched.bare.training or watched.trains_in_eval_mode):
-                self._began_by = caller
-                watched.begin_step()
+        if not is_recording_a_graph():
+            with self.contained():
+                self._paused(False, self._begin_step_if_due, module, caller)
+
+    def _begin_step_if_due(self, module: nn.Module | None, caller: Any) -> None:
+        watched = self._watched
+        if watched is not None and watched.is_updated and (module is None or id(module) in watched.module_ids):
+            self._end_step()
+        if self._new and not (watched and watched.in_step) and id(caller) not in self._passed_over:
+            self._attach(module, caller)
+        watched = self._watched
+        if watched is None or watched.in_step:
+            return
+        is_part = module is None or id(module) in watched.module_ids
+        if is_part and (watched.bare.training or watched.trains_in_eval_mode):
+            self._began_by = caller
+            watched.begin_step()
 
     def _attach(self, module: nn.Module | None, caller: Any) -> None:
         trained = set().union(*map(parameters_of, _alive(self._new)))
@@ -155,7 +160,7 @@ class StepFollower:
         if not promising and self._parts is None:
             self._parts = {id(part) for root in trained_roots(None, trained) for part in root.modules()}
         model = find_model(module, trained) if promising or id(module) in (self._parts or ()) else None
-        if model is None:
+        if model is None or (self._watched is not None and is_one_ranks_own(model, self._watched.model)):
             self._passed_over.update({id(part): part for part in ([caller] if module is None else module.modules())})
             return
         if runs_a_pipeline():  # building the monitor would wait for stages that are waiting for this one's output
@@ -178,21 +183,21 @@ class StepFollower:
     @never_compiled_alone
     def _after_optimizer_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         watched = self._watched
-        if watched is None or watched.engine is not None or self.closed:
-            return
         if torch.compiler.is_compiling():
-            self._stepped_in_graph = True
-        elif id(optimizer) in watched.optimizer_ids and not is_capturing():
-            nested = inside_another_step(sys._getframe(1))
-            with PROCESS.contained("following the training loop", then=self._go_idle):
-                self._optimizer_stepped(watched, optimizer, may_end=not nested)
-        elif id(optimizer) not in watched.optimizer_ids:
-            PROCESS.say(f"only {type(watched.bare).__name__} is watched. Another optimizer trains something else")
-
-    def _go_idle(self) -> None:
-        """Close only at exit: torch is going through its optimizer hooks, so none may be removed now."""
-        self.closed = True
-        self._update_interception()
+            if watched is not None and watched.engine is None:
+                self._stepped_in_graph = True
+            return
+        with self.contained():
+            self._forget_interrupted_pauses()
+            if watched is None or watched.engine is not None or self.closed:
+                self._update_interception()
+            elif id(optimizer) not in watched.optimizer_ids:
+                PROCESS.say(f"only {type(watched.bare).__name__} is watched. Another optimizer trains something else")
+            elif not is_capturing():
+                try:
+                    self._optimizer_stepped(watched, optimizer, may_end=not inside_another_step())
+                finally:
+                    self._update_interception()
 
     def _after_engine_step(self, engine: Any) -> None:
         watched = self._watched
@@ -215,7 +220,7 @@ class StepFollower:
     def _end_step_if_over(self) -> None:
         """If it is not known to be over, it ends with the next forward pass."""
         watched = self._watched
-        if watched and watched.in_step and watched.all_stepped and not self._compiled_calls and not in_backward():
+        if watched and watched.in_step and watched.all_stepped and not self._in_compiled_call() and not in_backward():
             self._end_step()
             if self._forwards_are_unseen:
                 watched.begin_step()
@@ -226,40 +231,45 @@ class StepFollower:
         self._watched.end_step()
         self._watched.exit_if_asked()
 
-    @contextlib.contextmanager
-    def _paused(self, *, compiled: bool = False) -> Iterator[None]:
-        """Intercept no call of a module: Dynamo must not see that, and an evaluation need not pay for it."""
-        with self._lock:
-            self._pauses, self._compiled_calls = self._pauses + 1, self._compiled_calls + compiled
-            self._update_interception()
+    def _paused(self, compiled: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function, and intercept no module's call: Dynamo must not see that, nor an evaluation pay for it."""
+        key = id(sys._getframe())
         try:
-            yield
+            self._pauses[key] = threading.get_ident(), compiled
+            self._update_interception()
+            result = function(*args, **kwargs)
         finally:
-            with self._lock:
-                self._pauses, self._compiled_calls = self._pauses - 1, self._compiled_calls - compiled
-                self._update_interception()
-        if compiled and not self._compiled_calls and (watched := self._watched) is not None:
+            self._pauses.pop(key, None)
+            self._update_interception()
+        if compiled and not self._in_compiled_call() and (watched := self._watched) is not None:
             with self.contained():
                 if self._stepped_in_graph:  # which optimizer it was is not known
                     self._stepped_in_graph = False
                     watched.note_step(watched.optimizers[0])
                 self._end_step_if_over()
+        return result
+
+    def _in_compiled_call(self) -> bool:
+        return any(compiled for _, compiled in list(self._pauses.values()))
+
+    def _forget_interrupted_pauses(self) -> None:
+        """Ctrl-C can cut even a `finally` short."""
+        if own := {key for key, (thread, _) in list(self._pauses.items()) if thread == threading.get_ident()}:
+            code = self._paused.__code__
+            for key in own - {id(frame) for frame, _ in traceback.walk_stack(None) if frame.f_code is code}:
+                del self._pauses[key]
 
     def _update_interception(self) -> None:
-        with self._lock:
+        with lock:
             watched = self._watched
-            between_steps = watched is None or not watched.in_step or bool(watched.stepped)
-            wanted = between_steps and not self._pauses and not self.closed
-            if wanted and self._interception is None:
-                self._interception = contextlib.ExitStack()
-                self._interception.enter_context(intercept(MODULE_CALL, self._call_module))
-            elif not wanted and self._interception is not None:
-                interception, self._interception = self._interception, None
-                interception.close()
+            between_steps = watched is None or not watched.in_step or watched.is_updated
+            if not between_steps or self._pauses or self.closed:
+                self._interception.close()
+            elif not self._interception:
+                self._interception.intercept(Patch.MODULE_CALL, self._call_module)
 
     def _after_fork(self) -> None:
         """A child, such as a DataLoader's worker, must leave its parent's monitor alone."""
-        self._lock = threading.RLock()
         if self._watched is not None:
             self._watched, self.closed = None, True
 

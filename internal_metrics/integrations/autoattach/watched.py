@@ -21,7 +21,6 @@ class Watched(Added):
         self.model, self.bare, self.optimizers, self.scaler = model, unwrap(model), optimizers, scaler
         self.module_ids = {id(module) for module in model.modules()}
         self.engine: Any = next((item for item in optimizers if isinstance(item, nn.Module)), None)
-        self.in_step = False
         self.trains_in_eval_mode = True
         """A script may never call `train()`, as on a model from `from_pretrained`. The first step tells."""
         self.optimizer_ids = {id(item) for item in optimizers}
@@ -43,9 +42,14 @@ class Watched(Added):
         if is_main_rank:
             self._state_limits()
 
+    @property
+    def in_step(self) -> bool:
+        """Whether the monitor's step is open."""
+        return self._monitor.in_step
+
     def begin_step(self) -> None:
         """Before the step's first forward pass."""
-        self.in_step = True
+        self.stepped = set()
         self._monitor.begin_step()
 
     def note_step(self, optimizer: Any) -> None:
@@ -59,6 +63,11 @@ class Watched(Added):
         return id(optimizer) in self._expected
 
     @property
+    def is_updated(self) -> bool:
+        """Whether some optimizer has stepped in the open step."""
+        return self.in_step and bool(self.stepped)
+
+    @property
     def all_stepped(self) -> bool:
         """Whether the step is over."""
         return len(self.stepped) == len(self._expected)
@@ -67,7 +76,7 @@ class Watched(Added):
         """After the optimizers. One that sat out the first step is not waited for, until it does step."""
         if not self._has_stepped:
             self._expected, self._has_stepped = self.stepped or self._expected, True
-        self.in_step, self.stepped, self.steps = False, set(), self.steps + 1
+        self.stepped, self.steps = set(), self.steps + 1
         self.trains_in_eval_mode = not self.bare.training
         self._monitor.end_step()
 

@@ -85,7 +85,7 @@ def test_an_exception_passes_through_and_leaves_nothing_patched():
     broken = Broken()
     with pytest.raises(KeyError, match="its own"), watch_compiles(broken) as compiles:
         broken.generate()
-    assert (compiles.calls[0].tokens_per_second, patching._PATCHES) == (None, {})
+    assert (compiles.calls[0].tokens_per_second, patching._PATCHED) == (None, {})
     assert "Nothing was compiled" in str(compiles)
     with pytest.raises(TypeError, match="no generate"), watch_compiles(torch.nn.ReLU()):
         pass

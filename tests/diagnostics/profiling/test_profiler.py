@@ -195,7 +195,7 @@ def test_nothing_stays_patched_after_an_exception(error):
     with pytest.raises(error, match="own"), profile(model, scopes={"mlp": mlp}) as result:
         generate(model)
     assert [(function.__code__, dict(vars(function))) for function in functions] == before
-    assert (patching._PATCHES, torch._C._len_torch_dispatch_stack()) == ({}, 0)
+    assert (patching._PATCHED, torch._C._len_torch_dispatch_stack()) == ({}, 0)
     assert result.modules["model.layers.0"].flops == result.modules["model.layers"].flops > 0
 
 

@@ -29,7 +29,7 @@ MODULES = (
     "megatron.core.optimizer",
     "internal_metrics.integrations.megatron",
 )
-"""The keys of `install.PATCHES`. They are needed here, since one of these modules may be the one that imports torch."""
+"""The keys of `install.PREPARATIONS`. They are needed here, since one of these may be what imports torch."""
 
 
 class ImportWatch:

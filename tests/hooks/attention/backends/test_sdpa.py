@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from internal_metrics.compat import dispatch
 from internal_metrics.hooks.attention import passes, softmax
 from tests import kernel_doubles
 from tests.reference import mismatches
@@ -61,7 +62,7 @@ class Operators(TorchDispatchMode):
 )
 def test_the_lse_is_the_kernels_own_and_nothing_is_quadratic(preset, by_passes, kernels, monkeypatch):
     monkeypatch.setattr(softmax, "prefers_tiles", lambda q: not by_passes)
-    monkeypatch.setattr(torch._C, "_len_torch_dispatch_stack", lambda: 0)
+    monkeypatch.setattr(dispatch, "_set_dispatch_modes", lambda *_: None)
     q, k, v = qkv(2048, 2048, rows=1)
     with Operators() as seen:
         record = run(
@@ -89,20 +90,15 @@ def test_cuda_kernels(kernel, form, grad, way):
 
 
 @pytest.mark.filterwarnings("error:.*float32 tiles")
-@pytest.mark.parametrize(("width", "sharpened"), [(128, [64]), (96, [96]), (128, [64, 128])])
-def test_cudnn_is_sharpened_with_narrow_values_where_it_takes_them(width, sharpened, monkeypatch):
-    def kernel(q, k, v, *args, real=kernel_doubles.attend, **kwargs):
-        if v.shape[-1] in sharpened[:-1]:
-            raise RuntimeError("cuDNN Frontend error: No execution plans support the graph.")
-        return real(q, k, v, *args, **kwargs)
-
+@pytest.mark.parametrize("width", [128, 96])
+def test_every_pass_of_cudnn_has_the_models_shapes_and_so_its_plan(width, monkeypatch):
     monkeypatch.setattr(softmax, "prefers_tiles", lambda q: False)
-    monkeypatch.setattr(kernel_doubles, "attend", attend := mock.Mock(wraps=kernel))
+    monkeypatch.setattr(kernel_doubles, "attend", attend := mock.Mock(wraps=kernel_doubles.attend))
     q, k, v = qkv(37, 37, dims=(width, width))
     with kernel_doubles.sdpa_as_on_a_gpu(), sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         record = run(lambda *args: F.scaled_dot_product_attention(*args, is_causal=True, enable_gqa=True), q, k, v)
     assert not mismatches(record, expect(q, k, distance(37, 37) >= 0))
-    assert [call.args[2].shape[-1] for call in attend.call_args_list] == [width, *sharpened, width]
+    assert [call.args[2].shape[-1] for call in attend.call_args_list] == [width] * 3
 
 
 @pytest.mark.filterwarnings("error:.*float32 tiles")

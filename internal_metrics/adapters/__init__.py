@@ -1,0 +1,1 @@
+"""Pickles name this package."""

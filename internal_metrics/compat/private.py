@@ -1,0 +1,53 @@
+"""Look up torch's private names in such a way that a release without one costs only what needs it."""
+
+import enum
+import pkgutil
+from typing import Any
+
+import torch
+
+
+class Unsupported(Exception):
+    """This torch lacks something that we use."""
+
+
+class Needs(enum.Enum):
+    """What is turned off from the start if a name is missing. Each value completes a sentence."""
+
+    EVERYTHING = "nothing is measured"
+    WATCHES = "attention and routing are not measured"
+    GRAPHS = "layers inside compiled graphs are not measured"
+
+
+_MISSING: dict[Needs, str] = {}
+
+
+def lookup(name: str) -> Any:
+    """What stands behind "module:attribute". Raises `Unsupported`."""
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        raise Unsupported(_lacks(name)) from None
+
+
+def private(name: str, needed_for: Needs | None = None, instead: Any = None) -> Any:
+    """As `lookup`, for import time. A missing name gives `instead`, or a function that raises when it is called."""
+
+    def unsupported(*args: Any, **kwargs: Any) -> None:
+        raise Unsupported(_lacks(name))
+
+    try:
+        return lookup(name)
+    except Unsupported as error:
+        if needed_for is not None:
+            _MISSING.setdefault(needed_for, str(error))
+        return unsupported if instead is None else instead
+
+
+def why_off(feature: Needs) -> str | None:
+    """A sentence, if a name that the feature needs is missing."""
+    return f"{_MISSING[feature]}, so {feature.value}" if feature in _MISSING else None
+
+
+def _lacks(name: str) -> str:
+    return f"torch {torch.__version__} has no {name.replace(':', '.')}"

@@ -1,0 +1,60 @@
+"""The one answer to "is a step open, and where does it stand?"."""
+
+import enum
+import threading
+import time
+
+
+class Phase(enum.IntEnum):
+    """In the order of a step."""
+
+    CLOSED = enum.auto()
+    BETWEEN_STEPS = enum.auto()
+    UNMEASURED = enum.auto()
+    """In a step while nothing is measured: as it is prepared, in a pipeline's dry run, or after a failure of ours."""
+    PASSES = enum.auto()
+    """Forward and backward."""
+    BEFORE_UPDATE = enum.auto()
+    """An optimizer has been called. The gradients are read and clipped, and no weight has changed yet."""
+    AFTER_UPDATE = enum.auto()
+
+
+class StepState:
+    """The training thread writes it, and any thread may read it. Code that Dynamo traces may read only `sampled`."""
+
+    def __init__(self) -> None:
+        self.done = 0
+        """The steps that have been counted."""
+        self.sampled = False
+        """Whether a sampled step is open."""
+        self.thread = threading.get_ident()
+        """The one that began the latest step."""
+        self.enter(Phase.BETWEEN_STEPS)
+
+    def enter(self, phase: Phase) -> None:
+        """Go on to a phase. `since` is the `time.monotonic()` at which it began."""
+        self.phase, self.since = phase, time.monotonic()
+
+    def begin(self, *, sampled: bool) -> None:
+        """Open a step on this thread."""
+        self.thread = threading.get_ident()
+        self.enter(Phase.UNMEASURED)
+        self.sampled = sampled
+
+    def leave(self) -> None:
+        """The step is over, whether or not it counts."""
+        self.sampled = False
+        self.enter(min(self.phase, Phase.BETWEEN_STEPS))
+
+    @property
+    def is_open(self) -> bool:
+        """Whether a step has begun and not ended."""
+        return self.phase >= _UNMEASURED
+
+    @property
+    def measuring(self) -> bool:
+        """Whether what the model does now belongs in a record."""
+        return self.phase > _UNMEASURED
+
+
+_UNMEASURED = Phase.UNMEASURED  # every hook asks, and looking up a member of an enum is slow
