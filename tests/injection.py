@@ -1,8 +1,10 @@
 """Find every function of ours that runs in a training loop, and make one of them raise as it is entered."""
 
 import contextlib
+import os
 import sys
 import threading
+import traceback
 from pathlib import Path
 
 import torch
@@ -21,18 +23,30 @@ def name_of(code):
     return f"{code.co_filename.removeprefix(PACKAGE)[1:]}:{code.co_firstlineno} {code.co_name}"
 
 
+# The guard's own forms, and what only passes a call of torch's on. In torch 2.9 no frame lies before the last.
+_GUARDS = {
+    "run.py call",
+    "parts.py tear_down",
+    "parts.py _undo_once",
+    "dispatch.py call_under",
+    "sdpa.py __torch_dispatch__",
+}
+_PASS_ON = {"optimizers.py __call__", "patching.py wrapper", "autograd.py call_back_and_clip"}
+# They check the user's arguments or set a few attributes, before there is anything to fall back from.
+_BEFORE_SET_UP = {"metrics.py resolve_config", "custom.py check_metrics", "run.py __init__"}
+
+
 @never_compiled_alone
 def _is_below_a_guard(frame):
     """The outermost of our frames is itself the guard: the user, torch or a thread calls it."""
-    caller = frame.f_back
-    while caller is not None and caller.f_code.co_filename == contextlib.__file__:
-        caller = caller.f_back
-    if caller is None or not caller.f_code.co_filename.startswith(PACKAGE):
+    stack = [each.f_code for each, _ in traceback.walk_stack(frame) if each.f_code.co_filename != contextlib.__file__]
+    if len(stack) < 2 or not stack[1].co_filename.startswith(PACKAGE):
         return False
-    # Guards too: in torch 2.9 no frame of torch's lies before the first, and the second only passes torch's call on.
-    if frame.f_code.co_name == "__torch_dispatch__" or caller.f_code.co_name == "call_back_and_clip":
+    files = [os.path.basename(code.co_filename) for code in stack]
+    names = [f"{file} {code.co_name}" for file, code in zip(files, stack, strict=True)]
+    if "monitor.py" in files[:2] or files[0] in ("guard.py", "state.py"):
         return False
-    return not caller.f_code.co_filename.endswith("monitor.py") and not frame.f_code.co_filename.endswith("monitor.py")
+    return not (names[0] in _GUARDS or names[1] in _PASS_ON or _BEFORE_SET_UP.intersection(names))
 
 
 class Injector:

@@ -45,13 +45,11 @@ class Loop:
 
 
 def short_run(loop, injector, steps, seed=0, **fields):
-    """A sampled step, perhaps others, a checkpoint, and the end."""
-    with injector.watching():
-        monitor = loop.monitor(**fields)
-        with injector.arm(), monitor:
-            for _ in range(steps):
-                loop.step(monitor, seed)
-            monitor.state_dict()
+    """The set-up, a sampled step, perhaps others, a checkpoint, and the end."""
+    with injector.watching(), injector.arm(), loop.monitor(**fields) as monitor:
+        for _ in range(steps):
+            loop.step(monitor, seed)
+        monitor.state_dict()
 
 
 def steps_that_reach(injector, make_loop, **fields):
@@ -68,8 +66,8 @@ def shuffled(places):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:internal-metrics")
-def test_eager_training_keeps_the_bare_runs_weights(tmp_path, monkeypatch):
+@pytest.mark.filterwarnings("error")
+def test_eager_training_keeps_the_bare_runs_weights(tmp_path, monkeypatch, notices_as_errors):
     # Two places end a sink's thread, and the run then waits for it.
     monkeypatch.setattr(worker, "STALL_SECONDS", 1)
     monkeypatch.setattr(group, "TIMEOUT_SECONDS", 1)
@@ -90,6 +88,8 @@ def test_eager_training_keeps_the_bare_runs_weights(tmp_path, monkeypatch):
             failures.append(f"{place} changed the run: {left_behind()}")
         fired += injector.fired
     assert not failures, "\n".join(failures)
+    assert len(notices_as_errors) > 0.9 * fired
+    notices_as_errors.clear()
     assert fired > max(600, 0.9 * len(injector.places))
 
 

@@ -19,7 +19,7 @@ from internal_metrics.sinks import JsonlSink
 from ..metrics.test_custom import BATCHES, Kurtosis, llama, own
 from ..support import build, measure, padded
 from ..toys import BareMoe, Nano, tokens
-from .out_of_step import alone, grown, injected, state_after_close, train  # noqa: F401 (one launch runs all)
+from .out_of_step import alone, few_descriptors, grown, injected, late, state_after_close, train  # noqa: F401 (one launch runs all)
 
 
 def uneven(folder, how):

@@ -1,10 +1,13 @@
 """Scenarios in which rank 1 raises or skips, in a loop that averages its gradients itself."""
 
 import contextlib
+import math
 import random
+import resource
 import warnings
 from unittest import mock
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -107,6 +110,36 @@ def alone(folder):
     return total.item(), [str(warning.message) for warning in caught]
 
 
+def few_descriptors(folder):
+    """With six to spare."""
+    model, limits = Nano(layers=1), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 6, limits[1]))
+    try:
+        with Monitor(model, strict=True) as monitor, monitor.step():
+            model(tokens()).sum().backward()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    return monitor.latest()["scalars"]["tokens/step"]
+
+
+def late(folder):
+    """Rank 1 builds its monitor only after rank 0 has gone on, and it ends a step with an alert only after that too."""
+    model, rank, stopped = Nano(layers=1), dist.get_rank(), []
+    with mock.patch.multiple(ranks, BRIEF_SECONDS=0.05):
+        rank and dist.barrier()
+        monitor = Monitor(model, interval=1, on_alert="stop")
+        rank or dist.barrier()
+    with monitor:
+        for step in range(1, 4):
+            with mock.patch.object(ranks, "RECORD_SECONDS", 0.05 if (rank, step) == (0, 2) else 20), monitor.step():
+                (model(tokens()).sum() * (math.nan if step == 2 else 1)).backward()
+                (rank, step) == (1, 2) and dist.barrier()
+            (rank, step) == (0, 2) and dist.barrier()
+            model.zero_grad()
+            stopped.append(monitor.should_stop)
+    return stopped
+
+
 def injected(folder):
     """Rank 1 fails at each place of the runtime and the reduction, and at a seeded draw of the others."""
     warnings.simplefilter("ignore")
@@ -118,6 +151,8 @@ def injected(folder):
     (needed,) = found
     chosen = [place for place in needed if place.startswith(("core", "signals"))]
     chosen += random.Random(0).sample(sorted(needed.keys() - chosen), 20)
+    patience = ranks.BRIEF_SECONDS, ranks.RECORD_SECONDS
+    ranks.BRIEF_SECONDS = ranks.RECORD_SECONDS = 0.2  # a rank whose set-up has failed never comes
     for place in chosen:
         if rank:
             injector.aim_at(place)
@@ -127,4 +162,5 @@ def injected(folder):
         changed += [] if loop.has_the_weights_of(bare) else [place]
         fired += injector.fired
     warnings.resetwarnings()
+    ranks.BRIEF_SECONDS, ranks.RECORD_SECONDS = patience
     return changed, fired

@@ -25,7 +25,8 @@ STOPS = {
     "train-all_skip-2": "rank 1 left out a step",
     "train-samples-2": "rank 1 is at step 2",
 }
-SCENARIOS += [*GOES_ON, *STOPS, "train-saves-2", "train-unreduced", "grown", "state_after_close", "injected", "alone"]
+SCENARIOS += [*GOES_ON, *STOPS, "train-saves-2", "train-unreduced", "grown", "state_after_close", "alone"]
+SCENARIOS += ["late", "few_descriptors"]
 
 
 @pytest.fixture(scope="module")
@@ -164,7 +165,17 @@ def test_a_monitor_on_one_rank_alone_stops(ranks):
     assert "Build the monitor on every rank" in said
 
 
-def test_a_failure_at_any_place_on_one_rank_leaves_the_bare_runs_weights(ranks):
+def test_no_rank_waits_for_a_late_one_and_all_act_at_the_next_sample(ranks):
+    assert ranks("late") == [[False, False, True]] * 2
+
+
+def test_a_few_descriptors_are_enough(ranks):
+    assert ranks("few_descriptors") == [32, 32]
+
+
+@pytest.mark.slow
+def test_a_failure_at_any_place_on_one_rank_leaves_the_bare_runs_weights(tmp_path):
+    ranks = launch(faults.__name__, ["injected"], 2, tmp_path)
     (changed, _), (also_changed, fired) = ranks("injected")
     assert changed == also_changed == []
     assert fired > 80

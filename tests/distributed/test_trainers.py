@@ -17,7 +17,7 @@ WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDPModule", "zero3": "D
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
     scenarios = ["trainer", "interrupted", "lightning", "lightning_history", "fsdp2_resumed"]
-    scenarios += ["preempted", "meetings"]
+    scenarios += ["preempted"]
     scenarios += [f"history-{name}" for name in WRAPPERS]  # DeepSpeed last: its settings stay in the process
     return launch(trainers.__name__, scenarios, 2, tmp_path_factory.mktemp("ranks"))
 
@@ -56,10 +56,6 @@ def test_the_checkpoint_after_sigterm_has_the_tokens_of_all_ranks(ranks):
     totals = {record["step"]: record["scalars"]["tokens/total"] for record in load_run(folder)}
     assert (list(totals), totals[4]) == ([1, 2, 4], first + second)
     assert len(list((folder / "internal_metrics").glob("*.jsonl"))) == 1
-
-
-def test_ranks_agree_on_whether_they_met(ranks):
-    assert ranks("meetings") == [(False, True)] * 2
 
 
 def test_the_history_of_an_own_fsdp2_loop_across_a_resume(ranks):

@@ -11,7 +11,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 from internal_metrics import InternalMetricsCallback, Monitor
-from internal_metrics.integrations import meeting
 from internal_metrics.sinks import JsonlSink
 
 from ..engines import zero
@@ -64,18 +63,6 @@ def preempted(folder):
         run.train(resume_from_checkpoint=resume)
         dist.barrier()
     return folder, sum(counts)
-
-
-def meetings(_):
-    """Rank 1 comes to the first only when rank 0 has given up. Both come to the second."""
-    if dist.get_rank() == 1:
-        dist.barrier()
-    with mock.patch.object(meeting, "WAIT_SECONDS", 0):
-        late = meeting.all_ranks_meet("late")
-    if dist.get_rank() == 0:
-        dist.barrier()
-    with mock.patch.object(meeting, "WAIT_SECONDS", 60):
-        return late, meeting.all_ranks_meet("in time")
 
 
 def _sharded_on_loading(folder):
