@@ -54,6 +54,7 @@ bench-all: bench .venv/dev-installed
 	$(BIN)/python benchmarks/gpu_model.py
 	$(BIN)/python benchmarks/scaling.py
 	$(BIN)/python benchmarks/many_parameters.py
+	$(BIN)/python benchmarks/many_ranks.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/reduction_bytes.py

@@ -5,6 +5,7 @@ tensors, numbers and strings. So traced code flattens the message, and the opera
 graph runs. The layout has a line for each value, with containers before their contents.
 """
 
+import functools
 import itertools
 import sys
 import weakref
@@ -15,6 +16,8 @@ import torch
 from torch import Tensor
 
 from ..compat.frames import keep_in_graphs
+from ..compat.private import Needs, turn_off
+from ..guard import Guard
 from .channel import cpu_number, local
 
 _PACKAGE = __name__.rpartition(".")[0]
@@ -84,11 +87,14 @@ def _emit(key: Tensor, handle: Tensor, layout: str, tensors: list[Tensor], numbe
     return (handle if result is None else result).clone()
 
 
-_LIBRARY = torch.library.Library("internal_metrics", "FRAGMENT")
-_LIBRARY.define(
-    "emit(Tensor key, Tensor handle, str layout, Tensor[] tensors, Scalar[] numbers) -> Tensor",
-    tags=(torch.Tag.cudagraph_unsafe,),
-)
-_LIBRARY.impl("emit", _emit, "CompositeExplicitAutograd")
-torch.library.register_fake("internal_metrics::emit", lambda key, handle, *_: torch.empty_like(handle), lib=_LIBRARY)
-keep_in_graphs(torch.ops.internal_metrics.emit.default)
+with Guard(functools.partial(turn_off, Needs.GRAPHS)):
+    _LIBRARY = torch.library.Library("internal_metrics", "FRAGMENT")
+    _LIBRARY.define(
+        "emit(Tensor key, Tensor handle, str layout, Tensor[] tensors, Scalar[] numbers) -> Tensor",
+        tags=(torch.Tag.cudagraph_unsafe,),
+    )
+    _LIBRARY.impl("emit", _emit, "CompositeExplicitAutograd")
+    torch.library.register_fake(
+        "internal_metrics::emit", lambda key, handle, *_: torch.empty_like(handle), lib=_LIBRARY
+    )
+    keep_in_graphs(torch.ops.internal_metrics.emit.default)

@@ -29,7 +29,16 @@ from .calls import CALLS_ROLE, CallRecorder
 from .channel import Channel
 from .discovery.layers import Layers, is_time_first
 from .entry import EntrySite
-from .events import FORWARD_EVENTS, BatchEvent, CallsEvent, Observer, ProbesEvent
+from .events import (
+    FORWARD_EVENTS,
+    AttentionEvent,
+    BatchEvent,
+    CallsEvent,
+    ExpertsEvent,
+    Observer,
+    ProbesEvent,
+    RouterEvent,
+)
 from .fast_paths import FastPathSite, layers_to_shield
 from .moe.site import OwnerSite, RouterSite
 from .site import Hook, Site, Watch
@@ -186,7 +195,9 @@ class Tracer:
             run_hook_last(module, key)
         if sampled:
             make_python_kernels_visible(self._step_patches)
-        if sampled and self._calls is not None:
+        if (refusal := frames.refusal()) is not None:  # hooks that come and go would cost the user a second graph
+            self.left_out({CALLS_ROLE}, refusal)
+        elif sampled and self._calls is not None:
             self._calls.begin_step()
         if dry_run := pipeline_dry_run():
             self._step_patches.intercept(Patch.DRY_RUN, self._paused, *dry_run)
@@ -207,6 +218,8 @@ class Tracer:
             channel.advise(UNKNOWN_MASK)
 
     def _report_untraced(self) -> None:
+        if (unwatched := why_off(Needs.WATCHES)) and self.channel.state.sampled:
+            self.channel.observer.fail((AttentionEvent, RouterEvent, ExpertsEvent), "", Unreadable(unwatched))
         if error := self._untraced.get(CALLS_ROLE):
             self.channel.observer.fail(
                 self._logged, "", Unreadable(f"torch.compile could not trace its hooks ({error})")

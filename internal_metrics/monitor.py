@@ -93,10 +93,10 @@ class Monitor:
         sinks, metrics, rules = check_sinks(sinks), check_metrics(metrics), check_rules(rules)
         self._saw_nonfinite = False
         self._run = run = Run(config)
-        run.set_up(model, optimizer, scaler, mesh, is_last_backward, sinks, metrics, rules)
         self._on_abandon = weakref.finalize(self, _close_abandoned, run)
         self._on_abandon.atexit = False  # that would come after the trackers' own exit handlers
         _OPEN[run] = atexit.register(functools.partial(_close, run, error=False))
+        run.set_up(model, optimizer, scaler, mesh, is_last_backward, sinks, metrics, rules)
 
     def __enter__(self) -> "Monitor":
         return self

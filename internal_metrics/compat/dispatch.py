@@ -156,13 +156,11 @@ def return_lifted_modes(error: BaseException | None) -> None:
 
 def call_under(mode: Any, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call a function under a dispatch mode. `with mode:` would also save and restore flags that all threads share."""
-    others = _count_dispatch_modes()
     try:
         _push_dispatch_mode(mode)
         return function(*args, **kwargs)
     finally:
-        if _count_dispatch_modes() > others:
-            _pop_dispatch_mode(None)
+        _pop_dispatch_mode(None)  # no signal handler can run before the first call of C here
 
 
 def is_recording_a_graph() -> bool:

@@ -154,6 +154,11 @@ def has_compiled() -> bool:
         return True
 
 
+def refusal() -> Exception | None:
+    """Why no hook is traced, if something compiles and this torch lacks what that needs."""
+    return _DYNAMO.refusal
+
+
 def attach(client: Client) -> None:
     """A client has put hooks on a model."""
     with lock:
@@ -212,7 +217,7 @@ def _prepare() -> None:
         for function in _CONSTANT:
             torch.compiler.assume_constant_result(function)
         if reason := why_off(Needs.GRAPHS):
-            raise Unsupported(reason.partition(",")[0])
+            raise Unsupported(reason.rpartition(", so ")[0])
         if not _patch(_DYNAMO.patches):
             raise Unsupported(f"a function of Dynamo has changed in torch {torch.__version__}")
         _drop_all_graphs()

@@ -40,8 +40,14 @@ def private(name: str, needed_for: Needs | None = None, instead: Any = None) -> 
         return lookup(name)
     except Unsupported as error:
         if needed_for is not None:
-            _MISSING.setdefault(needed_for, str(error))
+            turn_off(needed_for, error)
         return unsupported if instead is None else instead
+
+
+def turn_off(feature: Needs, error: Exception) -> None:
+    """The scope of a failure at import time."""
+    said = str(error) if isinstance(error, Unsupported) else f"torch {torch.__version__} raised {error!r}"
+    _MISSING.setdefault(feature, said)
 
 
 def why_off(feature: Needs) -> str | None:

@@ -59,10 +59,13 @@ class Run:
                 self.parts.build(*arguments)
                 self.parts.training.on_update_outside, self.recorder = self._count_raised_step, self.parts.recorder
                 self.is_live = True
+                self._detach_if_stopped()
+        except BaseException:
+            self.is_live = False
+            raise
         finally:
             if not self.is_live:
                 self.parts.tear_down()
-        self._detach_if_stopped()
 
     def report(self, error: Exception) -> None:
         """The scope of a failure that costs some values. Any thread may call it."""

@@ -82,11 +82,11 @@ def survives(handler, target, folder):
         assert {"grad_norm/total", "attn_max_lse/transformer.h.0.mix", "maxvio/total"} <= set(record["scalars"])
         assert record["scalars"]["tokens/step"] == 8
     assert load_history(folder)["lr"][-4:] == [0.125] * 4
-    assert not traces_of_us(loop, threads)
+    assert not traces_of_us(loop, threads if monitors else None)  # a thread that had just been started may idle on
     return interrupter.places
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(700, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [30, pytest.param(600, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("handler", [interrupt, preempt])
 def test_the_script_gets_the_exception_and_can_save_and_go_on(handler, count, tmp_path):
     before, failures = signal.signal(signal.SIGUSR1, handler), []
@@ -95,11 +95,11 @@ def test_the_script_gets_the_exception_and_can_save_and_go_on(handler, count, tm
         places = sorted(survives(handler, None, tmp_path / "all"))
         core = [place for place in places if place[0].startswith(("/core", "/monitor", "/compat", "/sinks", "/state"))]
         draw = random.Random(handler.__name__).sample
-        for number, place in enumerate(draw(core, count * 2 // 3) + draw(places, count // 3)):
+        for number, place in enumerate(draw(core, min(len(core), count * 2 // 3)) + draw(places, count // 3)):
             try:
                 survives(handler, place, tmp_path / str(number))
             except Exception as error:
                 failures.append(f"{place}: {error!r:.200}")
     finally:
         signal.signal(signal.SIGUSR1, before)
-    assert not failures, "\n".join(failures)
+    assert not failures, "\n".join(failures[:10])

@@ -29,6 +29,7 @@ def test_only_what_needs_the_name_is_lost_and_the_version_is_named(tmp_path):
     ]:
         tags, said = found[name]["tags"], found[name]["said"]
         assert ("grad_norm/total" in tags, "summary/attn_max_lse" in tags) == (has_gradients, has_attention), name
+        assert not any("did not run" in text for text in said), name
         assert any(name in text and f"torch {torch.__version__}" in text for text in said), name
 
 
