@@ -1,9 +1,10 @@
-"""Rewrite the docs' tables of tags and presets from the catalog: `python -m tests.catalog_tables`."""
+"""Rewrite the docs' tables of tags, presets and patches: `python -m tests.catalog_tables`."""
 
 import re
 from pathlib import Path
 
 from internal_metrics.catalog import FLAGS
+from internal_metrics.compat.patches import Patch
 from internal_metrics.config import PRESETS
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -26,7 +27,15 @@ def presets():
         yield f"| `{preset}` | {', '.join(f'`{flag.name}`' for flag in FLAGS if flag.preset == preset)} |"
 
 
-TABLES = {"metrics.md": tags, "configuration.md": presets}
+def patches():
+    yield from ("| In | Function or table | When | If its probe fails |", "|---|---|---|---|")
+    for patch in Patch:
+        names = ", ".join(f"`{name}`" for name in patch.names.split())
+        loss = patch.without[0].upper() + patch.without[1:]
+        yield f"| `{patch.owner.replace(':', '.')}` | {names} | {patch.when} | {loss} |"
+
+
+TABLES = {"architecture.md": patches, "metrics.md": tags, "configuration.md": presets}
 
 
 def rewritten(page):

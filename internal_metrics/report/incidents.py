@@ -105,7 +105,7 @@ def _element(finding: Alert, contents: Contents, evidence: str | None) -> dict[s
 
 
 def _window_steps(finding: Alert) -> list[int]:
-    """Those that the flight recorder keeps."""
+    """Those whose per-block values the run file keeps."""
     step, since = finding["step"], finding.get("since") or finding["step"]
     onset = range(since - _WINDOW_MARGIN, min(step, since + _WINDOW_ONSET))
     return sorted({*onset, *range(step - _WINDOW_MARGIN, step + _WINDOW_MARGIN + 1)})

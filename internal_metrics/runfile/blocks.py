@@ -1,4 +1,4 @@
-"""The flight recorder's steps as JSON values, and back."""
+"""Some steps' per-block values as JSON values, and back."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -93,9 +93,9 @@ function windowTable(window, finding) {
   return element("div", { className: "card" }, element("div", { className: "sideways" }, table));
 }
 
-function flightRecorder(finding) {
+function stepsAround(finding) {
   const { window } = finding.incident;
-  const heading = element("h3", {}, "The steps around it, from the flight recorder");
+  const heading = element("h3", {}, "Each block in the steps around it");
   if (!window) return [heading, muted("The run file has none of these steps. They are kept around what the run itself raised, from version 0.2 on.")];
   const maps = [["gradient norm", window.gradNorms], ["output RMS", window.actRms]].filter(([, blocks]) => blocks.length);
   return [heading, grid("", [windowTable(window, finding)]), grid("wide", maps.map(([title, blocks]) => windowMap(title, window, blocks, finding)))];
@@ -114,7 +114,7 @@ function wholeRunCurves({ run, evidence, layer, index }) {
 }
 
 function openIncident(finding) {
-  const evidence = finding.incident ? [grid("three", incidentCurves(finding)), ...flightRecorder(finding)] : wholeRunCurves(finding);
+  const evidence = finding.incident ? [grid("three", incidentCurves(finding)), ...stepsAround(finding)] : wholeRunCurves(finding);
   const title = [`${finding.kind} at step ${count(finding.step)} `, muted(finding.level)];
   openDialog(title, facts(finding), element("p", {}, explanation(finding)), ...evidence);
 }
