@@ -39,10 +39,14 @@ class CarryOverCheck(Check):
         self._sample = context.parameters.sample
         self._stage, self._stages = context.parameters.stage, context.parameters.named_by_stage
         self._rows: tuple[object, dict[int, int]] = None, {}
-        self._witnesses: list[list[Any]] = []  # by optimizer
+        self._watched: list[list[Any]] = []  # by optimizer
         self._is_partial: list[bool] = []  # whether most of its gradients were cleared
-        self._looks: dict[int, list[Tensor | None]] = {}  # by a witness's id: whether its gradient had a value
-        self._added_to: set[int] = set()  # the witnesses whose `.grad` backward has filled, as autograd.grad does not
+        self._looks: dict[
+            int, list[Tensor | None]
+        ] = {}  # by a watched parameter's id: whether its gradient had a value
+        self._added_to: set[int] = (
+            set()
+        )  # the watched parameters whose `.grad` backward has filled, as autograd.grad does not
         self._hooks = contextlib.ExitStack()
         self._steps_eagerly: weakref.WeakSet[Any] = weakref.WeakSet()
         self._reason: str | None = None
@@ -61,7 +65,7 @@ class CarryOverCheck(Check):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._stepped: set[int] = set()  # the numbers of the optimizers that stepped in the last step to end
-        self._versions: list[list[int]] = []  # of the witnesses, as this step began
+        self._versions: list[list[int]] = []  # of the watched parameters, as this step began
         self._since = [0] * MOST_OPTIMIZERS  # from which step on each optimizer's gradients were there at the start
 
     def take_over(self, old: BaseMetric) -> None:
@@ -72,10 +76,10 @@ class CarryOverCheck(Check):
         if context.training.engine_finishes:
             return
         if context.sampled:
-            self._choose_witnesses()
-        self._versions = [_versions(witnesses) for witnesses in self._witnesses]
-        for number, witnesses in enumerate(self._witnesses):
-            left = [parameter for parameter in witnesses if number in self._stepped and parameter.grad is not None]
+            self._choose_watched()
+        self._versions = [_versions(watched) for watched in self._watched]
+        for number, watched in enumerate(self._watched):
+            left = [parameter for parameter in watched if number in self._stepped and parameter.grad is not None]
             self._since[number] = (self._since[number] or context.step) if left else 0
             for parameter in left if context.sampled else ():
                 self._looks[id(parameter)] = []
@@ -85,7 +89,7 @@ class CarryOverCheck(Check):
     def on_output(self, event: OutputEvent) -> None:
         """FSDP2 adds to a shard's gradient without autograd, so the shard's own hook never runs."""
         if self._looks:
-            shards = [p for group in self._witnesses for p in group if id(p) in self._looks and hasattr(p, "to_local")]
+            shards = [p for group in self._watched for p in group if id(p) in self._looks and hasattr(p, "to_local")]
             self._added_to.update(map(id, shards))
             for output in event.outputs if shards else ():
                 if output.grad_fn is not None:
@@ -95,8 +99,8 @@ class CarryOverCheck(Check):
         self._stepped = set(self._that_stepped())
         if self._looks and not any(self._looks.get(key) for key in self._added_to):
             self._reason = "backward was not seen to add to .grad, as in a replayed graph or with torch.autograd.grad"
-        for number, witnesses in enumerate(self._witnesses if self._looks else ()):
-            for parameter in witnesses if number in self._stepped else ():
+        for number, watched in enumerate(self._watched if self._looks else ()):
+            for parameter in watched if number in self._stepped else ():
                 looks = self._looks.get(id(parameter), []) if id(parameter) in self._added_to else []
                 if looks and len(kept := [look for look in looks if look is not None]) == len(looks):
                     known = [self._since[number], self._row_of(parameter) + 1, self._is_partial[number]]
@@ -131,12 +135,12 @@ class CarryOverCheck(Check):
                 yield number
             elif optimizer not in self._steps_eagerly and number < len(self._versions):
                 is_alone = len(optimizers) == 1 and not training.stepped_optimizers
-                if is_alone or _versions(self._witnesses[number]) != self._versions[number]:
+                if is_alone or _versions(self._watched[number]) != self._versions[number]:
                     yield number
 
-    def _choose_witnesses(self) -> None:
+    def _choose_watched(self) -> None:
         """Of each optimizer's parameters that still have a gradient: a small matrix from each end, and the last."""
-        self._witnesses, self._is_partial, self._reason = [], [], None
+        self._watched, self._is_partial, self._reason = [], [], None
         if any(member.shard.parameter is None for member in self.context.parameters.everything()[:_CANDIDATES]):
             self._reason = "the engine keeps the gradients in flat buffers of its own"
             return
@@ -146,7 +150,7 @@ class CarryOverCheck(Check):
             spread = left[:: len(left) // _CANDIDATES + 1]
             ends = filter(None, (spread[: len(spread) // 2], spread[len(spread) * 3 // 4 :], left[-1:]))
             chosen = (min(end, key=lambda parameter: (parameter.ndim < 2, parameter.numel())) for end in ends)
-            self._witnesses.append(list({id(parameter): parameter for parameter in chosen}.values()))
+            self._watched.append(list({id(parameter): parameter for parameter in chosen}.values()))
             self._is_partial.append(2 * len(left) < len(held))
 
     def _row_of(self, parameter: Any) -> int:

@@ -15,6 +15,11 @@ from ..hooks.cuda_graphs import is_capturing
 Listener = Callable[[Any], None]
 
 
+def parameter_ids(optimizer: Any) -> list[int]:
+    """The ids of the tensors that an optimizer holds."""
+    return [id(parameter) for group in optimizer.param_groups for parameter in group["params"]]
+
+
 class StepWatch:
     """Hooks on optimizers. They stay until the patches close, since each change would recompile a compiled step.
 
@@ -74,7 +79,7 @@ class StepWatch:
         """For an optimizer that has no hooks of ours."""
         if optimizer not in self._is_found:
             ids = self._parameter_ids = self._parameter_ids or set(map(id, self._model.parameters()))
-            self._is_found[optimizer] = any(id(p) in ids for group in optimizer.param_groups for p in group["params"])
+            self._is_found[optimizer] = not ids.isdisjoint(parameter_ids(optimizer))
         return self._is_found[optimizer]
 
     def _note_gradients(self, optimizer: Any) -> None:

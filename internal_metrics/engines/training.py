@@ -27,7 +27,7 @@ from .fsdp import Fsdp1, Fsdp2
 from .further_backward import FurtherBackward
 from .grad_scaler import GradScaler
 from .megatron import Megatron
-from .optimizers import StepWatch
+from .optimizers import StepWatch, parameter_ids
 from .pipelining import Pipelining
 from .shards import Gradient, Shard, Shards, whole_shard
 from .topology import Topology, find_topology
@@ -192,8 +192,8 @@ class Training:
     def follow_optimizers(self) -> None:
         """As a step ends: an optimizer that has updated an idle one's parameters takes its place."""
         for new in [item for item in self._rates if item not in self.optimizers]:
-            held = _parameter_ids(new)
-            for old in (item for item in self.idle_optimizers() if not held.isdisjoint(_parameter_ids(item))):
+            held = set(parameter_ids(new))
+            for old in (item for item in self.idle_optimizers() if not held.isdisjoint(parameter_ids(item))):
                 for known in (self.optimizers, self._given):
                     known[:] = dict.fromkeys(new if item is old else item for item in known)
         first = next((item for item in self.optimizers if id(item) in self.stepped_optimizers), None)
@@ -365,10 +365,6 @@ def _first_rate(optimizers: list[Any]) -> Tensor | float | None:
     groups = (group for item in optimizers for group in getattr(item, "param_groups", ()))
     rate = next(groups, {}).get("lr")  # type: ignore[call-overload,unused-ignore]
     return rate.detach().clone() if isinstance(rate, Tensor) else None if rate is None else float(rate)
-
-
-def _parameter_ids(optimizer: Any) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _first(answers: Iterable[Answer | None]) -> Answer | None:

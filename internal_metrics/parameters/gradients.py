@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..compat.tree import version_of, with_gradient_hooks
+from ..engines.optimizers import parameter_ids
 from ..engines.shards import Shard
 from ..engines.training import Training, no_loss_scale, own_gradient
 from ..hooks.types import Unreadable
@@ -19,7 +20,7 @@ from .norms import SquareSums, as_statistic, sums_of_squares
 
 MANY_PARAMETERS = 4096
 """With more tensors than this, reading them after every micro-batch would cost too much of the host's time."""
-_WITNESSES = 64
+_SPOT_CHECKS = 64
 UPDATED_IN_BACKWARD = (
     "a hook uses up gradients inside the backward pass, before they can be read. They are read if it calls the step() "
     "of a torch optimizer"
@@ -75,15 +76,15 @@ class StepGradients:
         """If the reading was put off: 1 if the gradients had been changed by then, else 0."""
         self._readings: list[_Reading] = []
         self._applied: list[tuple[int, Any]] = []  # for each optimizer's step, the readings before it
-        self._witnesses: _Reading | None = None
+        self._spot_check: _Reading | None = None
         self._began = self._is_fresh = False
         self._result: tuple[Tensor, list[bool]] | None = None
 
     def read(self) -> None:
         """Take the gradients as they are now."""
         self._begin()
-        if self._witnesses is not None:
-            then, self._witnesses = self._witnesses, None
+        if self._spot_check is not None:
+            then, self._spot_check = self._spot_check, None
             now = self._vector(self._take(then.positions))
             changed = ((now - then.squares).abs() > 1e-3 * then.squares).any().double()
             self.changed = changed if self.changed is None else torch.maximum(self.changed, changed)
@@ -99,24 +100,23 @@ class StepGradients:
         """Take the gradients of an optimizer that is about to step inside the backward pass."""
         self._begin()
         self._readings += self._take(self._positions(optimizer))
-        for group in optimizer.param_groups if self._reached else ():
-            for parameter in group["params"]:
-                self._reached.pop(id(parameter), None)
+        for key in parameter_ids(optimizer) if self._reached else ():
+            self._reached.pop(key, None)
         self.was_read, self._result = not self._is_lost, None
 
     def put_off(self) -> bool:
-        """As a backward pass ends: whether the reading can wait. If so, a few gradients are read as witnesses."""
+        """As a backward pass ends: whether the reading can wait. If so, a few gradients are read as a spot check."""
         self._begin()
         if not self.may_wait or self._handles or len(self._trainable) <= MANY_PARAMETERS:
             return False
-        positions = self._trainable[:: len(self._trainable) // _WITNESSES]
-        self._witnesses = _Reading(positions, self._vector(self._take(positions)))
+        positions = self._trainable[:: len(self._trainable) // _SPOT_CHECKS]
+        self._spot_check = _Reading(positions, self._vector(self._take(positions)))
         return True
 
     @property
     def is_waiting(self) -> bool:
         """Whether a reading that was put off has yet to be made."""
-        return self._witnesses is not None
+        return self._spot_check is not None
 
     def applied_by(self, optimizer: Any) -> None:
         """An optimizer has stepped with the gradients that were last read."""
@@ -151,8 +151,7 @@ class StepGradients:
             self._plain = [member.shard.parameter for member in members] if is_plain else None
 
     def _positions(self, optimizer: Any) -> list[int]:
-        ids = (id(parameter) for group in optimizer.param_groups for parameter in group["params"])
-        return [self._position_of[each] for each in ids if each in self._position_of]
+        return [self._position_of[each] for each in parameter_ids(optimizer) if each in self._position_of]
 
     def _check_none_lost(self, readings: list[_Reading]) -> None:
         if self._reached:

@@ -216,7 +216,7 @@ def test_huge_but_finite_weights_and_gradients(dtype, size):
 @pytest.mark.parametrize("then", ["clips", "steps", "nothing", "clips by hand", "clears"])
 def test_many_parameters_are_read_once_a_step_unless_the_loop_changes_them(then, monkeypatch):
     monkeypatch.setattr(gradients, "MANY_PARAMETERS", 8)
-    monkeypatch.setattr(gradients, "_WITNESSES", 4)
+    monkeypatch.setattr(gradients, "_SPOT_CHECKS", 4)
     reads, read = [], gradients.StepGradients.read
     monkeypatch.setattr(gradients.StepGradients, "read", lambda self: reads.append(1) or read(self))
     model, found = Nano(), []

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from internal_metrics.catalog import Catalog
-from internal_metrics.sinks import run_lines
+from internal_metrics.runfile import lines as run_lines
 
 RELEASED = Path(__file__).parents[1] / "released" / "0.1.0"
 

@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from internal_metrics.sinks import JsonlSink, run_reader
+from internal_metrics.runfile import reader as run_reader
+from internal_metrics.sinks import JsonlSink
 from internal_metrics.terminal import follow as follow_module
 
 from ..sinks.records import log, record
