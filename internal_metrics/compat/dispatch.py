@@ -167,7 +167,16 @@ def is_recording_a_graph() -> bool:
     """Whether this forward pass runs for `torch.jit.trace`, `torch.export` or `torch.fx`, and so trains nothing."""
     if _count_dispatch_modes() and any(mode.is_infra_mode() for mode in _dispatch_modes()):  # fake or proxy tensors
         return True
-    return torch.jit.is_tracing() or _is_fx_tracing()
+    return torch.jit.is_tracing() or is_exporting() or (_is_fx_tracing() and _called_from("torch.fx."))
+
+
+def is_exporting() -> bool:
+    """Whether this thread is. torch's own flag is one for all threads."""
+    return torch.compiler.is_exporting() and _called_from("torch.export")
+
+
+def _called_from(package: str) -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith(package) for frame, _ in traceback.walk_stack(None))
 
 
 def operator_name(func: Any) -> str:

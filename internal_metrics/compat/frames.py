@@ -20,6 +20,7 @@ from typing import Any, Protocol
 import torch
 
 from ..guard import Guard, contain
+from .dispatch import is_exporting
 from .patches import Patch
 from .patching import Function, Patches, lock
 from .private import Needs, Unsupported, lookup, why_off
@@ -120,7 +121,7 @@ def hooks_belong_in_graph(role: str) -> bool:
     """Not in one that is exported, nor where this torch lacks something that traced hooks need."""
     for client in _DYNAMO.clients if _DYNAMO.refusal else ():
         client.left_out({role}, _DYNAMO.refusal)  # type: ignore[arg-type]
-    return _DYNAMO.refusal is None and not torch.compiler.is_exporting()
+    return _DYNAMO.refusal is None and not is_exporting()
 
 
 @constant_in_graphs
