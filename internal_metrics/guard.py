@@ -81,6 +81,14 @@ def is_refusal(error: Exception) -> bool:
     return code.co_filename.startswith(_PACKAGE) and dis.opname[code.co_code[trace.tb_lasti]] == "RAISE_VARARGS"
 
 
+def calling_line() -> str:
+    """The file's name and the line from which this package was called."""
+    frame, line = next(
+        place for place in traceback.walk_stack(None) if not place[0].f_code.co_filename.startswith(_PACKAGE)
+    )
+    return f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+
+
 def is_transient(error: BaseException) -> bool:
     """Whether the same work may well succeed later: memory ran out, or a disk or a connection failed."""
     # The CPU's allocator raises a plain RuntimeError, as cuBLAS and cuDNN do.

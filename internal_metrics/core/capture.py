@@ -31,7 +31,7 @@ class Capture:
         self._model, self.collector, self._report = model, collector, report
         self._tree, self._patches = ModuleTree(model), Patches(collector.context.advise)
         self.tracer = self._new_tracer()
-        self._is_attached = self._saw_forward = self._ever_saw_forward = self._watches_graphs = False
+        self._is_attached = self.saw_forward = self._ever_saw_forward = self._watches_graphs = False
         self.clock_was_restarted = False
 
     def attach(self) -> None:
@@ -73,7 +73,7 @@ class Capture:
             self.tracer.flush_probes()
             self.tracer.count_batches()
             self._check_replays()
-            self._saw_forward = self.tracer.channel.saw_forward
+            self.saw_forward = self.tracer.channel.saw_forward
         finally:
             self.tracer.end_step()
         self.collector.end_step()
@@ -84,7 +84,7 @@ class Capture:
         training, has_values = context.training, context.stats.device.type != "meta"
         names = tuple(type(optimizer).__name__ for optimizer in holders(training.optimizers))
         facts = TrainingFacts(training.scales_loss, training.adam_eps, names)
-        ran_the_model = is_whole and has_values and (collector.trained or self._saw_forward)
+        ran_the_model = is_whole and has_values and (collector.trained or self.saw_forward)
         unreadable = dict(collector.metrics.failures.unreadable)
         return Handover(label, reduced, collector.metrics, facts, unreadable, ran_the_model, collector.trained)
 

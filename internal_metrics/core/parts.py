@@ -130,7 +130,7 @@ class Parts:
 
         self.training.on_update_outside, alone = None, self.exchange.world > 1
         self.capture.detach()
-        if not self.ranks.wait():
+        if not self.ranks.wait(closing=not error):
             self.ranks.give_up()
         with Guard(lose_last_steps):
             if alone and not error:
@@ -139,14 +139,15 @@ class Parts:
         self.last_coverage = self.coverage()
         self.recorder.sinks.write_coverage(self.last_coverage)
         self.ranks.close()
-        alerts = self.publisher.alerts
+        alerts = self.publisher.take_alerts()
         self.last_state = self.collector.state_dict() if alone else {}  # what follows has only this rank's numbers
         with Guard(lose_last_steps):
             if has_raised_step and not has_stopped:
                 self.collector.context.table.drop_logged()
                 self.collector.commit_row(None)
             handover = self.capture.hand_over(None, self.collector.copy_table())
-            alerts, last = self.publisher.finish(handover, self.state.done, error=error)
+            found, last = self.publisher.finish(handover, self.state.done, error=error)
+            alerts += found
             if self.exchange.rank:
                 self.side_files.save_window(last)
         self.last_state = self.last_state or self.collector.state_dict()

@@ -1,5 +1,6 @@
 """On our own thread: take each handover through the exchange and the assembler to the recorder."""
 
+import math
 import threading
 
 import torch
@@ -10,7 +11,7 @@ from ..engines.topology import Topology
 from ..guard import Guard, Scope, described
 from ..notices import Notices
 from ..record import Alert, StepRecord
-from ..signals.exchange import Declined, Exchange, Mismatch, OutOfStep
+from ..signals.exchange import Declined, Exchange, Merged, Mismatch, OutOfStep
 from ..signals.signal import Key
 from ..steps import Step
 from .assembler import Assembler, Handover, read_steps, step_facts
@@ -42,10 +43,9 @@ class Publisher:
         """Drop what is known of the steps so far."""
         self.read_up_to = steps_done
         """The latest step that has been reduced over all ranks."""
-        self.alerts: list[Alert] = []
-        """Those that `on_alert` has yet to hear of."""
-        self.may_act_at = 0
-        """The latest sampled step that no rank ended late."""
+        self._alerts: dict[int, list[Alert]] = {}  # that `on_alert` has yet to hear of, by their record's step
+        self.may_act_on = 0
+        """The step of the latest record that no rank ended late."""
         self._recorder.forget()
 
     def publish(self, handover: Handover) -> None:
@@ -53,17 +53,29 @@ class Publisher:
         assert handover.label is not None
         if (read := self._read(handover)) is None:
             return
-        (signals, rows, is_late), step = read, handover.label.step
+        (signals, rows, merged), step = read, handover.label.step
         with self.lock:
+            if not merged.resumed_alike:  # the ranks would not reach the same alerts
+                self._recorder.alerts.reset()
             new = self._new_steps(handover, rows)
             record, facts = self._assembler.assemble(handover, step, signals, [*self._recorder.unrecorded, *new])
             self.norms.add_ours(facts.steps)
             self._recorder.publish(record, facts, lambda prefixed: self._follow_coverage(handover, prefixed))
             if self._config.on_alert != "warn" and self._recorder.latest is not None:
-                self.alerts = [*self.alerts, *self._recorder.latest["alerts"]]
-                self.may_act_at = self.may_act_at if is_late else step
+                self._alerts |= {step: alerts} if (alerts := self._recorder.latest["alerts"]) else {}
+                self.may_act_on = self.may_act_on if merged.is_late else step
             if handover.ran_the_model and self._topology.rank == 0:
                 self.coverage.warn_of_idle_flags(handover, record)
+
+    @property
+    def has_alerts(self) -> bool:
+        """Whether `on_alert` has yet to hear of some."""
+        return bool(self._alerts)
+
+    def take_alerts(self, up_to: float = math.inf) -> list[Alert]:
+        """Those of the records up to a step."""
+        with self.lock:
+            return [alert for step in list(self._alerts) if step <= up_to for alert in self._alerts.pop(step)]
 
     def hold(self, handover: Handover) -> None:
         """Judge the steps since the last sample and write their history, if all ranks ask for that."""
@@ -76,14 +88,14 @@ class Publisher:
     def finish(self, handover: Handover, done: int, *, error: bool) -> tuple[list[Alert], list[Step]]:
         """Judge and write the steps that were never reduced, from what this rank knows.
 
-        Gives the alerts that are left, and the last steps if other ranks do not have them.
+        Gives their alerts, and the last steps if other ranks do not have them.
         """
         assert handover.reduced is not None
         own = self._new_steps(handover, handover.reduced.read(self._exchange, None)[1])
         facts = step_facts(handover, [step.as_seen_by_one_of(self._topology.stage_ranks) for step in own])
         completed, alone = sum(step.number <= done for step in own), self._topology.world > 1
         found, last = self._recorder.finish(done, facts, completed=completed, alone=alone, error=error)
-        return [*self.alerts, *found], last if own else []
+        return found, last if own else []
 
     def _new_steps(self, handover: Handover, rows: list[Step]) -> list[Step]:
         """Steps that `hold` has read come again, perhaps with numbers that the trainer has logged since."""
@@ -94,7 +106,7 @@ class Publisher:
         self.read_up_to = max([self.read_up_to, *(row.number for row in new[-1:])])
         return read_steps(handover.metrics, new)
 
-    def _read(self, handover: Handover) -> tuple[dict[Key, list[float]], list[Step], bool] | None:
+    def _read(self, handover: Handover) -> tuple[dict[Key, list[float]], list[Step], Merged] | None:
         """Exchange with the other ranks, who may be waiting. If that fails we hang up, which ends their wait."""
         label, exchange = handover.label, self._exchange
         assert label is not None

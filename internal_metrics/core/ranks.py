@@ -1,7 +1,8 @@
 """What the training thread asks of the other ranks, and how long it waits for them.
 
 Our own thread does the waiting, without a limit. The training thread joins that wait only for seconds, so what one rank
-does alone never holds up a job. The exception is a pipeline's set-up, which needs the layers of all stages.
+does alone never holds up a job. It waits longer only where all ranks are known to come: in a trainer's callback, and in
+a pipeline's set-up.
 """
 
 import contextlib
@@ -16,7 +17,8 @@ import torch
 from ..compat.process_groups import default_timeout
 from ..engines.topology import Topology
 from ..guard import described
-from ..signals.exchange import BUILD_EVERYWHERE, SET_UP, Exchange, Label, Mismatch, OutOfStep
+from ..signals.exchange import SET_UP, Exchange, Label, Mismatch, OutOfStep
+from .publisher import Publisher
 from .worker import Worker
 
 BRIEF_SECONDS = 2.0
@@ -25,7 +27,8 @@ RECORD_SECONDS = 5.0
 """For a sampled step's record."""
 _AGAIN_SECONDS = 0.2  # in place of the first, after they did not come
 _UNCONNECTED_SECONDS = 60.0
-_PIPELINE_SECONDS = 300.0
+_CLOSING_SECONDS = 30.0  # for the last record, which would be lost
+_LONGEST_SECONDS = 300.0
 _MOST_PENDING = 64
 _DIFFERENT = (
     "The ranks differ in their layers or their metrics settings. Give every rank the same settings, metrics and "
@@ -40,12 +43,15 @@ class Ranks:
         self.exchange, self.worker = exchange, Worker(exchange)
         self.step_seconds = 0.0
         """How long the latest step took. Ranks may be that far apart, as a pipeline's stages are."""
-        self._was_alone = False
+        self.all_come = False
+        """Set while a caller knows that all ranks are doing the same."""
+        self._was_alone, self._longest = False, _LONGEST_SECONDS
 
     def connect(self, name: str, topology: Topology) -> Topology:
         """Begin to connect in the background. Gives the topology with a way to hear from other pipeline stages."""
         if self.exchange.world == 1:
             return topology
+        self._longest = min(_LONGEST_SECONDS, default_timeout().total_seconds() / 2)
         is_pipeline = topology.pipeline.size > 1
         self.exchange.prepare("pipeline" if is_pipeline else name)
         self._submit_step_of_set_up(self.exchange.connect, 0.0)
@@ -65,11 +71,12 @@ class Ranks:
         if self.exchange.world > 1:
             self._submit_step_of_set_up(compare, BRIEF_SECONDS)
             self.worker.wait()
-            if self.exchange.failure == _DIFFERENT:
+            if self.exchange.failure == _DIFFERENT and self.exchange.is_one_line:  # else one may be a rank's own
                 raise ValueError(f"{_DIFFERENT}.")
 
     def submit_sample(self, task: Callable[[], None]) -> None:
         """Queue a sampled step's exchange. Wait only if our thread is far behind."""
+        self.exchange.has_stepped = True
         self.worker.submit(task, max(RECORD_SECONDS, self.step_seconds), is_sample=True)
         caught_up, samples = self.worker.wait(_MOST_PENDING), self.worker.samples()
         is_overdue = samples and time.monotonic() - samples[0].submitted > _UNCONNECTED_SECONDS
@@ -79,35 +86,36 @@ class Ranks:
     def ask_all(self, task: Callable[[], None], has_succeeded: Callable[[], bool]) -> bool:
         """Make an exchange that the others may decline."""
         self.worker.submit(task, _AGAIN_SECONDS if self._was_alone else max(BRIEF_SECONDS, self.step_seconds))
-        self.wait()
+        self.worker.wait(at_least=self._longest * self.all_come)
         self._was_alone = not has_succeeded()
         return not self._was_alone
 
-    def wait(self) -> bool:
+    def wait(self, *, closing: bool = False) -> bool:
         """For our thread. False if a record is still to come, because other ranks have not ended its step."""
-        if self.worker.wait() or not self.worker.samples():
+        is_worth_more = self.exchange.is_connected and self.worker.samples()
+        longer = self._longest if self.all_come else min(_CLOSING_SECONDS, self._longest) * closing
+        if self.worker.wait(at_least=longer if is_worth_more else 0.0) or not self.worker.samples():
             return True
         if not self.exchange.is_connected:
             self.give_up()
         return False
 
-    def wait_to_act(self, step: int) -> bool:
-        """For a sampled step's record. If it does not come in time, no rank acts on that step."""
-        if self.wait() or self.exchange.failure:
-            return not self.exchange.failure
-        if self.exchange.agree(step, acts=False):  # some rank has the record already, so it is on its way
-            self.worker.submit(lambda: None, _PIPELINE_SECONDS)
-            return self.wait()
-        return False
+    def agree_to_act(self, step: int, publisher: Publisher) -> int:
+        """As a sampled step ends: the latest record on whose alerts all ranks act now, or 0.
+
+        If the step's own record does not come in time, that is an earlier one.
+        """
+        has_record = self.wait()
+        if self.exchange.failure or (has_record and not (publisher.has_alerts and publisher.may_act_on == step)):
+            return 0
+        agreed = self.exchange.agree(step, publisher.may_act_on)
+        if agreed > publisher.may_act_on:  # some rank has that record, so it is on its way
+            self.worker.wait(len(self.worker.samples()) - 1 if agreed < step else 0, at_least=self._longest)
+        return agreed
 
     def give_up(self) -> None:
         """Stop, since the others do not come."""
-        rank = self.exchange.rank
-        self.exchange.fail(
-            f"other ranks did not join rank {rank} at a sampled step. Take every step on all ranks"
-            if self.exchange.is_connected
-            else f"rank {rank} found no monitor on some other rank. {BUILD_EVERYWHERE}"
-        )
+        self.exchange.fail(self.exchange.reason_if_alone())
         self.worker.wait()
 
     def close(self) -> None:
@@ -132,8 +140,7 @@ class Ranks:
     def _gather(self, stage: int, items: Any) -> dict[int, Any]:
         found: dict[int, Any] = {}
         gather = functools.partial(self.exchange.gather, stage, items)
-        patience = min(_PIPELINE_SECONDS, default_timeout().total_seconds() / 2)
-        self._submit_step_of_set_up(lambda: found.update(gather()), patience)
+        self._submit_step_of_set_up(lambda: found.update(gather()), self._longest)
         if not self.worker.wait():
             self.give_up()
         if self.exchange.failure:

@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from types import SimpleNamespace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torch import Tensor
@@ -13,7 +14,7 @@ from ..guard import Guard, described, is_refusal
 from ..hooks.events import LossEvent
 from ..notices import Notices
 from ..record import Alert
-from ..signals.exchange import Exchange
+from ..signals.exchange import Exchange, digest
 from ..state import Phase, StepState
 from .logged import as_number
 from .parts import Parts
@@ -172,15 +173,20 @@ class Run:
     @_while_live
     def take_alerts(self) -> list[Alert]:
         """Wait for the record of the step that has ended, and give the alerts that all ranks can act on now."""
-        publisher, step = self.parts.publisher, self.state.done
-        is_ready = self.parts.ranks.wait_to_act(step)
+        up_to = self.parts.ranks.agree_to_act(self.state.done, self.parts.publisher)
         self._surface_problems()
-        if not (
-            is_ready and publisher.alerts and publisher.may_act_at == step and self.exchange.agree(step, acts=True)
-        ):
-            return []
-        alerts, publisher.alerts = publisher.alerts, []
-        return alerts
+        return self.parts.publisher.take_alerts(up_to)
+
+    @contextlib.contextmanager
+    def on_all_ranks(self) -> Iterator[None]:
+        """For calls that all ranks are known to make. They wait for a slow rank, as the job itself will."""
+        ranks = getattr(self.parts, "ranks", None) or SimpleNamespace(all_come=False)
+        before = ranks.all_come
+        try:
+            ranks.all_come = True
+            yield
+        finally:
+            ranks.all_come = before
 
     def coverage(self) -> dict[str, str | None]:
         """As `Monitor.coverage`."""
@@ -203,7 +209,7 @@ class Run:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state whose step and format have been checked."""
         self.finish_pending()
-        self.count.restart(state["step"])
+        self.count.restart(state["step"], digest(state.get("alerts")))
         if not self.is_live:
             self.parts.last_state = {key: value for key, value in state.items() if key not in ("format", "step")}
             return
@@ -317,7 +323,9 @@ class Run:
 
     def _count_step(self) -> None:
         """Every rank that counts a sampled step takes part in its exchange, or else hangs up."""
-        label, reduced = self.count.label(updated=self.is_live and self.parts.training.has_updated), None
+        updated, reduced = self.is_live and self.parts.training.has_updated, None
+        ran_the_model = not self.is_live or bool(self._failure) or self.parts.capture.saw_forward
+        label = self.count.label(updated=updated, ran_the_model=ran_the_model)
         is_measured, sampled = self.is_live and not self.exchange.failure, self.state.sampled
         with Guard(self.report):
             if is_measured and self._failure:
@@ -338,8 +346,8 @@ class Run:
         self._count_raised_step()
         if not self.parts.reduce_table() and self.exchange.world > 1 and not self.exchange.failure:
             self.say(
-                f"the other ranks did not call state_dict() after step {self.state.done}, so this state lacks the "
-                "token total and the steps since the last sample. Call it on all ranks",
+                f"the other ranks did not call state_dict() within seconds after step {self.state.done}, so this "
+                "state lacks the token total and the steps since the last sample. Call it on all ranks together",
                 "state of one rank",
             )
         self.parts.collector.context.clock.skip_wait()

@@ -15,14 +15,14 @@ class StepCount:
         self._state, self._interval = state, interval
         self.restart(0)
 
-    def restart(self, done: int) -> None:
-        """Go on after this many steps."""
-        self._state.done = done
+    def restart(self, done: int, resumed: int = 0) -> None:
+        """Go on after this many steps. `resumed` is as in `Label`."""
+        self._state.done, self._resumed = done, resumed
         self._was_late = self.is_due = False
         self.raised = False
         """Whether the latest step raised, and has not been counted."""
         self._sample_next = True
-        self._updates = self._updates_outside = self._uncounted = 0
+        self._updates = self._updates_outside = self._uncounted = self._idle = 0
 
     def begin(self, *, last: bool, updated_since: bool) -> None:
         """Set `is_due` for a new step. `updated_since`: whether the optimizer has run since the step before ended."""
@@ -33,15 +33,16 @@ class StepCount:
         self.raised = False
         self.is_due = last or self._sample_next or (self._state.done + 1) % self._interval == 0
 
-    def label(self, *, updated: bool) -> Label:
+    def label(self, *, updated: bool, ran_the_model: bool) -> Label:
         """For the exchange of the step that is about to be counted."""
-        updates = self._updates + updated
-        return Label(SAMPLE, self._state.done + 1, 0, updates, self._updates_outside, self._uncounted, self.raised)
+        counts = self._updates + updated, self._updates_outside, self._uncounted
+        idle = self._idle + (not updated and not ran_the_model)
+        return Label(SAMPLE, self._state.done + 1, 0, *counts, self.raised, idle, self._resumed)
 
     def count(self, label: Label) -> None:
         """The step is done."""
         self._state.leave()
         self._state.done, self._updates, self._was_late = label.step, label.updates, self.raised
-        self.raised = self._sample_next = False
+        self._idle, self._resumed, self.raised, self._sample_next = label.idle, 0, False, False
         if self.is_due:
-            self._updates = self._updates_outside = self._uncounted = 0
+            self._updates = self._updates_outside = self._uncounted = self._idle = 0

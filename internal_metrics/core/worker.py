@@ -45,10 +45,10 @@ class Worker:
         self._jobs.put(job)
         self._pending.append(job)
 
-    def wait(self, leaving: int = 0) -> bool:
+    def wait(self, leaving: int = 0, at_least: float = 0.0) -> bool:
         """Wait until no more than `leaving` tasks are pending. False if other ranks have outlasted their patience.
 
-        Nobody waits for other ranks on account of those tasks again.
+        Nobody waits for other ranks on account of those tasks again, unless they give a patience `at_least`.
         """
         began, pending = time.monotonic(), self._pending
         while pending and (len(pending) > leaving or pending[0].task is None):
@@ -56,7 +56,7 @@ class Worker:
                 self.errors.extend(filter(None, [pending.popleft().error]))
                 continue
             pending[0].finished.acquire(timeout=_LOOK_SECONDS)
-            since, patience = self._exchange.waiting_since, max(job.patience for job in pending)
+            since, patience = self._exchange.waiting_since, max(at_least, *(job.patience for job in pending))
             if since is not None and not self._exchange.failure and time.monotonic() - max(began, since) > patience:
                 for job in pending:
                     job.patience = 0.0

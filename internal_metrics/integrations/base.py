@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -35,7 +36,11 @@ def guarded(method: Method) -> Method:
 
     @functools.wraps(method)
     def run(self: "CallbackBase", /, *args: Any, **kwargs: Any) -> Any:
-        with Guard(functools.partial(self._report, method.__name__)):
+        # A trainer takes all ranks through the same events, unless one of them has raised.
+        together = (
+            self.monitor._run.on_all_ranks if self.monitor and sys.exc_info()[1] is None else contextlib.nullcontext
+        )
+        with Guard(functools.partial(self._report, method.__name__)), together():
             return method(self, *args, **kwargs)
         return None
 

@@ -21,7 +21,11 @@ def own_addresses(store: Any) -> list[str]:
     if chosen := chosen_address():
         return [chosen]
     named = os.environ.get("NCCL_SOCKET_IFNAME", "")
-    usable = [pair for pair in _interfaces() if not pair[0].startswith(_VIRTUAL)]
+
+    def is_named(interface: str) -> bool:
+        return _matches(interface, named) and not named.startswith("^")
+
+    usable = [pair for pair in _interfaces() if not pair[0].startswith(_VIRTUAL) or is_named(pair[0])]
     usable.sort(key=lambda pair: (not _matches(pair[0], named), ":" in pair[1], not pair[0].startswith("ib")))
     found = dict.fromkeys([*_route_to(store), *(address for _, address in usable)])
     return list(dict.fromkeys([*list(found)[:_MOST], "127.0.0.1"]))

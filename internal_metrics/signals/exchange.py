@@ -6,7 +6,6 @@ numbers are never mixed.
 
 import math
 import os
-import threading
 import time
 import zlib
 from collections import defaultdict
@@ -17,17 +16,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..compat.process_groups import default_store
-from ..guard import described
+from ..compat.process_groups import collectives_so_far, default_store
+from ..guard import calling_line, described
 from .tree import Broken, Stopped, Tree
 
 SET_UP, SAMPLE, BETWEEN_SAMPLES = range(3)
 """The purposes of an exchange. Ranks that do not come to the last kind decline it, and nothing is lost."""
 BUILD_EVERYWHERE = "Build the monitor on every rank; for pipeline parallelism, pass mesh= with a dimension named 'pp'"
 _EVERY_STEP = "Take every step on all ranks, and catch a rank's own exception inside `with monitor.step():`"
-_CONNECTING: dict[str, threading.Lock] = defaultdict(threading.Lock)  # monitors of one name connect in turn
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_CONNECTING.clear)
+_PLACES: dict[str, list["Exchange"]] = defaultdict(list)
+"""By name, this process's exchanges in order. The n-th of a name connects to the n-th on the other ranks."""
 
 
 class Label(NamedTuple):
@@ -45,6 +43,10 @@ class Label(NamedTuple):
     """How many steps raised, and were not counted."""
     late: int = 0
     """1 if this step raised, so that its rank cannot act on the record."""
+    idle: int = 0
+    """How many steps had neither a training forward pass nor an update."""
+    resumed: int = 0
+    """A digest of the alerts' state, if one was loaded."""
 
 
 class Merged(NamedTuple):
@@ -55,6 +57,7 @@ class Merged(NamedTuple):
     """These two are for the elements that were named as `argmax`."""
     is_late: bool = False
     """Whether some rank's step raised."""
+    resumed_alike: bool = True
 
 
 class OutOfStep(Exception):
@@ -96,6 +99,8 @@ class Exchange:
 
     Attributes:
         failure: Why the ranks can exchange nothing more.
+        has_stepped: For the owner to set. One that has stepped without the others being there was this rank's own.
+        is_one_line: Whether all ranks built their monitor on the same line of a file.
         waiting_since: While our thread waits for other ranks, the `time.monotonic()` at which it began to.
     """
 
@@ -108,28 +113,40 @@ class Exchange:
         self._tree: Tree | None = None
         self._store: Any = None
         self._session = ""
+        self.has_stepped = False
+        self.is_one_line = True
 
     def prepare(self, name: str) -> None:
         """On the training thread, while the job's group exists. Monitors that give the same name find each other."""
-        if self.world > 1:
-            self._store, self._name = default_store(), name
-            self._tree = Tree(self._store, name, self.rank, self.world)
+        self._store, self._origin = default_store(), (calling_line(), collectives_so_far())
+        for other in [other for other in _PLACES[name] if other.has_stepped and not other.is_connected]:
+            other.fail(other.reason_if_alone())
+            _PLACES[name].remove(other)
+        self._tree = Tree(self._store, f"{name}/{len(_PLACES[name])}", self.rank, self.world)
+        _PLACES[name].append(self)
 
     def connect(self) -> None:
         """Meet the other ranks. Once this returns, all are connected."""
         assert self._tree is not None
-        turn, self.waiting_since = _CONNECTING[self._name], time.monotonic()
-        while not turn.acquire(timeout=0.05):
-            if self.failure:
-                self._stop(self.failure)
+        self.waiting_since = time.monotonic()
         try:
             self._tree.connect()
         except Exception as error:
             self._stop(f"rank {self.rank} could not connect to the others ({described(error):.200})")
-        finally:
-            turn.release()
-        self._session = self._all_reduce(os.urandom(8).hex(), max, Label(SET_UP))
-        self.is_connected = True
+
+        def merge(ours: list[Any], theirs: list[Any]) -> list[Any]:
+            return [ours[0], *(one if one == other else None for one, other in zip(ours[1:], theirs[1:], strict=True))]
+
+        session, line, collectives = self._all_reduce([os.urandom(8).hex(), *self._origin], merge, Label(SET_UP))
+        if line is None and collectives is None:
+            self._stop(f"the ranks have built monitors at different points of the program. {BUILD_EVERYWHERE}")
+        self._session, self.is_one_line, self.is_connected = session, line is not None, True
+
+    def reason_if_alone(self) -> str:
+        """Why this rank stops, if it has waited for the others in vain."""
+        if self.is_connected:
+            return f"rank {self.rank} ended a sampled step that other ranks did not end in time. {_EVERY_STEP}"
+        return f"rank {self.rank} found no monitor on some other rank. {BUILD_EVERYWHERE}"
 
     def gather(self, key: int, value: Any) -> dict[int, Any]:
         """For each key that some rank gives, the value of one such rank."""
@@ -163,16 +180,16 @@ class Exchange:
             if self._is_settled(part, label):
                 break
         sums[:], maxima[:], ranks, ties = vectors(part)
-        return Merged(ranks.tolist(), ties.tolist(), bool(part.most["late"].value))
+        return Merged(ranks.tolist(), ties.tolist(), bool(part.most["late"].value), part.alike("resumed"))
 
-    def agree(self, step: int, *, acts: bool) -> bool:
-        """Whether all ranks act on a step's alerts now. Those that have them say yes, and one that cannot wait says no.
+    def agree(self, step: int, latest: int) -> int:
+        """The latest record on whose alerts all ranks act as a step ends. `latest` is this rank's proposal.
 
-        The first answer stands. The store hears only of steps with an alert or a slow rank.
+        The first stands. The store hears only of steps with an alert or a slow rank.
         """
         if not self._session:
-            return acts and self.world == 1
-        return self._store.compare_set(f"internal_metrics/acts/{self._session}/{step}", "", str(acts)) == b"True"
+            return latest
+        return int(self._store.compare_set(f"internal_metrics/acts/{self._session}/{step}", "", str(latest)))
 
     def fail(self, reason: str) -> None:
         """Stop for good, from any thread. The other ranks learn of it at once."""
@@ -188,6 +205,7 @@ class Exchange:
         """Free the descriptors, when our thread has ended. Unlike `hang_up`, it is safe in a forked process."""
         if self._tree is not None:
             self._tree.close()
+        self._tree = self._store = None  # it keeps its place, and must not keep the job's store open
 
     def _is_settled(self, part: _Part, label: Label) -> bool:
         """False if the exchange is to be made again, without the ranks that came only to one between samples."""
@@ -242,6 +260,8 @@ def _out_of_step(least: dict[str, _Extreme], most: dict[str, _Extreme]) -> str |
     if "step" in differing:
         one, other = (f"rank {end.rank} is at step {end.value}" for end in (least["step"], most["step"]))
         return f"the ranks are out of step: {one}, and {other}. {_EVERY_STEP}"
+    if "idle" in differing and "updates" in differing:
+        return f"rank {most['idle'].rank} took a step without training, and the others did not. {_EVERY_STEP}"
     # A rank may have tried a step again, or gone on to the next. The optimizer's steps tell which, if we see them.
     is_regular = not (most["uncounted"].value or most["updates_outside"].value)
     if not is_regular and ("updates" in differing or ("uncounted" in differing and not most["updates"].value)):

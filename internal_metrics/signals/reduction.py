@@ -62,10 +62,10 @@ class Reduced:
         else:  # the `meta` device has no values, which reads as no statistics
             self._host = torch.zeros_like(buffer, device="cpu") if buffer.is_meta else buffer.cpu()
 
-    def read(self, exchange: Exchange, label: Label | None) -> tuple[dict[Key, list[float]], list[Step], bool]:
+    def read(self, exchange: Exchange, label: Label | None) -> tuple[dict[Key, list[float]], list[Step], Merged]:
         """Wait for the device, and with a `label` for the other ranks.
 
-        Gives every sampled signal that some rank had, the table's steps, and whether some rank's step raised.
+        Gives every sampled signal that some rank had, the table's steps, and what else the exchange told.
         """
         if self._arrived is not None:
             self._arrived.synchronize()
@@ -91,7 +91,7 @@ class Reduced:
                 found[key._replace(name=f"{key.name} {name}")] = numbers[place : place + size]
             place += size
         steps = [] if self._has_no_values else self._unpack(step_sums, step_maxima, logged, merged)
-        return found, steps, merged.is_late
+        return found, steps, merged
 
 
 class Reducer:

@@ -19,7 +19,18 @@ from internal_metrics.sinks import JsonlSink
 from ..metrics.test_custom import BATCHES, Kurtosis, llama, own
 from ..support import build, measure, padded
 from ..toys import BareMoe, Nano, tokens
-from .out_of_step import alone, few_descriptors, grown, injected, late, state_after_close, train  # noqa: F401 (one launch runs all)
+from .out_of_step import (  # noqa: F401  # noqa: F401 (one launch runs all)
+    alone,
+    dry_run_on_one_rank,
+    few_descriptors,
+    grown,
+    injected,
+    late,
+    several_and_late,
+    state_after_close,
+    train,
+    unequal_states,
+)
 
 
 def uneven(folder, how):

@@ -41,6 +41,9 @@ def train(folder, how, at="0", on_alert="warn"):
         optimizer.zero_grad()
 
     def take(step, odd):
+        if odd and how == "evaluates":
+            with monitor.step(), torch.no_grad():
+                model(tokens())
         if odd and how == "skips":
             return update(step)
         try:
@@ -123,7 +126,7 @@ def few_descriptors(folder):
 
 
 def late(folder):
-    """Rank 1 builds its monitor only after rank 0 has gone on, and it ends a step with an alert only after that too."""
+    """Rank 1 builds its monitor only after rank 0 has gone on, and likewise ends every step after the first."""
     model, rank, stopped = Nano(layers=1), dist.get_rank(), []
     with mock.patch.multiple(ranks, BRIEF_SECONDS=0.05):
         rank and dist.barrier()
@@ -131,13 +134,61 @@ def late(folder):
         rank or dist.barrier()
     with monitor:
         for step in range(1, 4):
-            with mock.patch.object(ranks, "RECORD_SECONDS", 0.05 if (rank, step) == (0, 2) else 20), monitor.step():
+            with mock.patch.object(ranks, "RECORD_SECONDS", 0.05 if rank == 0 and step > 1 else 20), monitor.step():
                 (model(tokens()).sum() * (math.nan if step == 2 else 1)).backward()
-                (rank, step) == (1, 2) and dist.barrier()
-            (rank, step) == (0, 2) and dist.barrier()
+                rank == 1 and step > 1 and dist.barrier()
+            if rank == 0 and step > 1:
+                dist.barrier()
+                with monitor._run.on_all_ranks():
+                    monitor.latest()
             model.zero_grad()
             stopped.append(monitor.should_stop)
     return stopped
+
+
+def several_and_late(folder):
+    """Rank 0 has built four monitors of one class, and closed the first, before rank 1 builds any."""
+    rank, models = dist.get_rank(), [Nano(layers=1) for _ in range(4)]
+    with mock.patch.object(ranks, "BRIEF_SECONDS", 0.02):
+        rank and dist.barrier()
+        Monitor(models[0], interval=7).close()
+        monitors = [Monitor(model) for model in models[1:]]
+        rank or dist.barrier()
+    for number, (model, monitor) in enumerate(zip(models[1:], monitors, strict=True), 1):
+        with monitor, monitor.step():
+            model(tokens(number)).sum().backward()
+    return [monitor.latest()["scalars"]["tokens/step"] for monitor in monitors]
+
+
+def dry_run_on_one_rank(folder):
+    """Rank 0 takes a step of its own under a monitor that it keeps, before all build the real one."""
+    model, kept = Nano(layers=1), None
+    if dist.get_rank() == 0:
+        with mock.patch.object(ranks, "BRIEF_SECONDS", 0.02), (kept := Monitor(probe := Nano(layers=1))).step():
+            probe(tokens(5)).sum().backward()
+    with mock.patch.object(ranks, "BRIEF_SECONDS", 0.02):
+        dist.get_rank() and dist.barrier()
+        monitor = Monitor(model)
+        dist.get_rank() or dist.barrier()
+    with monitor, monitor.step():
+        model(tokens()).sum().backward()
+    return monitor.latest()["scalars"]["tokens/step"], kept and kept.latest()
+
+
+def unequal_states(folder):
+    """Only rank 1's state holds an alert that is yet to be acted on."""
+    model = Nano(layers=1)
+    with Monitor(model, interval=4) as monitor:
+        for step in range(2):
+            with monitor.step():
+                (model(tokens()).sum() * (math.nan if step else 1)).backward()
+            model.zero_grad()
+        state = monitor.state_dict()
+    with Monitor(model, interval=4, on_alert="stop") as monitor:
+        monitor.load_state_dict(state if dist.get_rank() else {"step": 2})
+        with monitor.step():
+            model(tokens()).sum().backward()
+    return monitor.should_stop
 
 
 def injected(folder):

@@ -23,10 +23,11 @@ GOES_ON += ["train-afterwards-4-stop"]
 STOPS = {
     "train-skips-2": "rank 1 left out a step",
     "train-all_skip-2": "rank 1 left out a step",
+    "train-evaluates-2": "rank 1 took a step without training",
     "train-samples-2": "rank 1 is at step 2",
 }
 SCENARIOS += [*GOES_ON, *STOPS, "train-saves-2", "train-unreduced", "grown", "state_after_close", "alone"]
-SCENARIOS += ["late", "few_descriptors"]
+SCENARIOS += ["late", "few_descriptors", "several_and_late", "dry_run_on_one_rank", "unequal_states"]
 
 
 @pytest.fixture(scope="module")
@@ -167,6 +168,18 @@ def test_a_monitor_on_one_rank_alone_stops(ranks):
 
 def test_no_rank_waits_for_a_late_one_and_all_act_at_the_next_sample(ranks):
     assert ranks("late") == [[False, False, True]] * 2
+
+
+def test_several_monitors_of_one_class_are_paired_in_order(ranks):
+    assert ranks("several_and_late") == [[16, 32, 48]] * 2
+
+
+def test_one_ranks_dry_run_leaves_the_real_monitor_alone(ranks):
+    assert ranks("dry_run_on_one_rank") == [(32, None)] * 2
+
+
+def test_ranks_that_resume_from_different_states_act_alike(ranks):
+    assert ranks("unequal_states") == [False, False]
 
 
 def test_a_few_descriptors_are_enough(ranks):

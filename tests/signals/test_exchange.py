@@ -45,13 +45,13 @@ class Store:
         return self.change(key, self.real.get(key))
 
 
-def on_ranks(world, work, store=None):
+def on_ranks(world, work, store=None, origin=lambda rank: ("train.py:1", 0)):
     """What `work(exchange)` gives or raises on each rank, after connecting."""
     store = store or Store()
 
     def main(rank):
         own = Exchange()
-        own.rank, own.world, own._store, own._name = rank, world, store, f"one process for each of {rank}"
+        own.rank, own.world, own._store, own._origin = rank, world, store, origin(rank)
         own._tree = Tree(store, "Model", rank, world)
         watchdog = threading.Timer(60, own.fail, ["it hung"])
         watchdog.start()
@@ -147,8 +147,16 @@ def test_exchanges_that_only_some_ranks_ask_for_are_declined():
 
 
 def test_all_ranks_act_or_none_does():
-    assert len(set(on_ranks(4, lambda own: own.agree(7, acts=own.rank != 2)))) == 1
-    assert on_ranks(4, lambda own: own.agree(7, acts=True)) == [True] * 4
+    assert set(on_ranks(4, lambda own: own.agree(8, 4 if own.rank == 2 else 8))) in ({4}, {8})
+    assert on_ranks(4, lambda own: own.agree(8, 8)) == [8] * 4
+
+
+@pytest.mark.parametrize(
+    ("lines", "collectives", "meet"), [("aa", (1, 2), True), ("ab", (1, 1), True), ("ab", (1, 2), False)]
+)
+def test_monitors_from_different_points_of_a_program_do_not_mix(lines, collectives, meet):
+    found = on_ranks(2, lambda own: own.is_connected, origin=lambda rank: (lines[rank], collectives[rank]))
+    assert [each is True for each in found] == [meet] * 2
 
 
 INTERFACES = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "eth0": "10.0.0.5", "eth1": "10.1.0.5", "ib0": "10.2.0.5"}
@@ -160,6 +168,7 @@ INTERFACES = {"lo": "127.0.0.1", "docker0": "172.17.0.1", "eth0": "10.0.0.5", "e
         ({}, ["10.2.0.5", "10.0.0.5", "10.1.0.5", "127.0.0.1"]),
         ({"NCCL_SOCKET_IFNAME": "=eth1"}, ["10.1.0.5", "10.2.0.5", "10.0.0.5", "127.0.0.1"]),
         ({"NCCL_SOCKET_IFNAME": "^ib,eth0"}, ["10.1.0.5", "10.2.0.5", "10.0.0.5", "127.0.0.1"]),
+        ({"NCCL_SOCKET_IFNAME": "docker"}, ["172.17.0.1", "10.2.0.5", "10.0.0.5", "10.1.0.5", "127.0.0.1"]),
         ({"GLOO_SOCKET_IFNAME": "eth0", "NCCL_SOCKET_IFNAME": "ib"}, ["10.0.0.5"]),
     ],
 )
