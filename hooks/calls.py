@@ -1,6 +1,7 @@
 """On sampled steps, a log of some modules' calls: their shapes, and whether backward reached them.
 
-The hooks exist only during such a step. They launch nothing, and keep no tensor.
+The hooks launch nothing, and keep no tensor. They exist only during such a step, unless something compiles: Dynamo
+guards on a module's hooks, also while it compiles on another thread.
 """
 
 from collections import defaultdict
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 
 from ..compat.autograd import in_backward, in_functorch
 from ..compat.dispatch import without_function_modes
+from ..compat.frames import has_compiled
 from ..compat.modules import add_hooks, remove_hooks
 from ..compat.tensors import producer
 from .attention.site import AttentionCall, AttentionSite, NothingSeen
@@ -45,7 +47,7 @@ class CallRecorder:
     def __init__(self, channel: Channel, key: int) -> None:
         self.channel, self._key = channel, key
         self._sites: dict[nn.Module, _CallSite] = {}
-        self._hooked: Collection[nn.Module] = ()
+        self._hooked: set[nn.Module] = set()
         self._clear()
 
     def begin_step(self) -> None:
@@ -53,23 +55,18 @@ class CallRecorder:
         self.channel.observer.observe(CallsEvent("", self._follow))
 
     def end_step(self) -> None:
-        """Remove the hooks. The log stays with the observer."""
-        for module in self._hooked:
-            remove_hooks(module, self._key)
-        self._hooked, self.channel.overhear = (), None
+        """The log stays with the observer."""
+        if not has_compiled():
+            self._hook_only(())
+        self.channel.overhear = None
         self._clear()
 
     def let_go(self) -> None:
-        """Drop the modules."""
+        """Leave the modules as they were."""
+        self._hook_only(())
+        for module in self._sites:
+            remove_hooks(module, self._key)
         self._sites = {}
-
-    def set_hooks(self, present: bool) -> None:
-        """Put on or take off the hooks of the latest sampled step."""
-        for module, site in self._sites.items():
-            if present:
-                add_hooks(module, self._key, None, Hook(site, site.after))
-            else:
-                remove_hooks(module, self._key)
 
     def add(
         self, module: nn.Module, batch: Batch | None, source: Sequence[int], result: Sequence[int], gradients: bool
@@ -92,10 +89,19 @@ class CallRecorder:
         self._frozen: Batch | None = Batch(is_training=True)  # of the latest pass without gradients, if that is logged
 
     def _follow(self, modules: Collection[nn.Module]) -> list[ModuleCall]:
-        self._sites = {module: self._sites.get(module) or _CallSite(self, module) for module in modules}
-        self._hooked, self.channel.overhear = self._sites.keys(), self._overhear
-        self.set_hooks(True)
+        self._sites |= {module: _CallSite(self, module) for module in modules if module not in self._sites}
+        self.channel.overhear = self._overhear
+        self._hook_only(modules)
         return self._log
+
+    def _hook_only(self, modules: Collection[nn.Module]) -> None:
+        wanted = set(modules)
+        for module in self._hooked - wanted:
+            remove_hooks(module, self._key, for_good=False)
+            self._hooked.remove(module)
+        for module in wanted - self._hooked:
+            add_hooks(module, self._key, None, Hook(self._sites[module], self._sites[module].after))
+            self._hooked.add(module)
 
     def _batch_for(self, batch: Batch | None, gradients: bool) -> Batch | None:
         if batch is not None and batch.is_training:
@@ -161,6 +167,8 @@ class _CallSite(Site):
         self.recorder, self.module = recorder, module
 
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        if not self.channel.state.sampled:
+            return
         if torch.compiler.is_dynamo_compiling():
             source, result = _first_float((args, kwargs)), _first_float(output)
             shapes = list(_shape_of(source)), list(_shape_of(result))

@@ -70,6 +70,8 @@ class Channel:
         """Whether another has run the model with gradients in this step."""
         self.trains_elsewhere = False
         """Set once a step has shown that the loop hands its forward passes to other threads."""
+        self.has_trained = False
+        """Whether any step has had a training forward."""
         self.batches: dict[int, Batch] = {}
         """This step's, by the number in their handle."""
         self.saw_evaluation_with_gradients = False

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..compat.autograd import is_batched
+from ..compat.autograd import in_functorch, is_batched
 from ..compat.dispatch import run_unobserved
 from ..compat.patching import never_compiled_alone
 from . import events
@@ -40,7 +40,12 @@ def probe_gradient(channel: Channel, layer: str, take: Callable[[Tensor], None],
     if torch.compiler.is_dynamo_compiling():
         return
     try:
-        if gradient is not None and channel.state.measuring and not is_capturing() and not is_batched(gradient):
+        if (
+            gradient is not None
+            and channel.state.measuring
+            and not is_capturing()
+            and not (is_batched(gradient) or in_functorch())
+        ):
             run_unobserved(take, gradient)
     except Exception as error:
         channel.contain((events.ProbesEvent,), layer, error)

@@ -64,6 +64,10 @@ class Hook:
         except Exception as error:
             channel.contain(site.events, site.name, error)
 
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """For a hook that somebody has moved out of the table that we put it in."""
+        return Detached, ()
+
 
 class Site:
     """The hooks of one module in one role."""

@@ -14,7 +14,7 @@ from torch import nn
 
 from ..compat import frames
 from ..compat.dispatch import remove_modes, return_lifted_modes, run_unobserved
-from ..compat.modules import KEYS, add_hooks, keep_hooks_from_scripts, remove_hooks, run_hook_last
+from ..compat.modules import KEYS, add_hooks, remove_hooks, run_hook_last
 from ..compat.patches import Patch
 from ..compat.patching import Patches
 from ..compat.pipelining import pipeline_dry_run
@@ -75,7 +75,7 @@ class Tracer:
         self._any_time_first = any(map(is_time_first, layers.repeated.values()))
         self.channel = Channel(layers.root, state, observer, say, self._any_time_first)
         self.say, self.adjusts_settings = say, adjust_dynamo
-        self._patches, self._step_patches = Patches(say), Patches(say)
+        self._step_patches = Patches(say)
         self._hooked: list[tuple[nn.Module, int]] = []
         self._sites: list[Site] = []
         self._shields: list[FastPathSite] = []
@@ -116,7 +116,6 @@ class Tracer:
         self._shields = [FastPathSite(channel, module) for module in layers_to_shield(layers.root, watched)]
         for shield in self._shields:
             self._hook(shield.module, fast_path, shield)
-        keep_hooks_from_scripts(self._patches)
         frames.attach(self)
 
     def begin_step(self) -> None:
@@ -141,7 +140,11 @@ class Tracer:
 
     def close(self) -> None:
         """Remove every hook and patch, and let go of the model."""
-        self._clear_up(self.end_step, self._unhook, self._patches.close, lambda: frames.detach(self))
+        self._clear_up(self.end_step, self._unhook, lambda: frames.detach(self))
+
+    def is_on_this_thread(self) -> bool:
+        """Whether this is the thread that takes the steps."""
+        return self.channel.state.thread == threading.get_ident()
 
     def is_watching(self) -> bool:
         """Whether this thread is inside a watch."""
@@ -151,15 +154,15 @@ class Tracer:
     def as_other_kind_of_step(self) -> Iterator[None]:
         """For a while, look to Dynamo's guards like a sampled step if this is none, and the other way round."""
         state = self.channel.state
-        if state.is_open and state.thread != threading.get_ident():  # its step is running beside this compilation
+        if state.is_open and not self.is_on_this_thread():  # its step is running beside this compilation
             yield
             return
         sampled = state.sampled
         try:
-            self._look_sampled(not sampled)
+            state.sampled = not sampled
             yield
         finally:
-            self._look_sampled(sampled)
+            state.sampled = sampled
 
     def left_out(self, roles: set[str], error: Exception) -> None:
         """Because of this error, a graph has been compiled without the hooks in these roles."""
@@ -168,11 +171,6 @@ class Tracer:
 
     def _guard(self, *lost: type) -> Guard:
         return Guard(functools.partial(self.channel.observer.fail, lost, ""))
-
-    def _look_sampled(self, sampled: bool) -> None:
-        self.channel.state.sampled = sampled
-        if self._calls is not None:
-            self._calls.set_hooks(sampled)
 
     def _clear_up(self, *actions: Callable[[], None]) -> None:
         """Take every action, whichever fails. One that was cut short is taken again."""
@@ -195,9 +193,7 @@ class Tracer:
             run_hook_last(module, key)
         if sampled:
             make_python_kernels_visible(self._step_patches)
-        if (refusal := frames.refusal()) is not None:  # hooks that come and go would cost the user a second graph
-            self.left_out({CALLS_ROLE}, refusal)
-        elif sampled and self._calls is not None:
+        if sampled and self._calls is not None:
             self._calls.begin_step()
         if dry_run := pipeline_dry_run():
             self._step_patches.intercept(Patch.DRY_RUN, self._paused, *dry_run)
@@ -211,9 +207,10 @@ class Tracer:
             channel.observer.observe(BatchEvent("", batch))
         if channel.saw_evaluation_with_gradients and not batches:
             channel.advise("the model is in evaluation mode, so its forward pass is not measured. Call model.train()")
-        elif channel.saw_other_thread and not channel.saw_forward:
+        elif channel.saw_other_thread and not (channel.saw_forward or channel.has_trained):
             channel.trains_elsewhere = True
             channel.advise(_OTHER_THREAD)
+        channel.has_trained |= channel.saw_forward
         if any(batch.mask_is_ambiguous for batch in innermost):
             channel.advise(UNKNOWN_MASK)
 

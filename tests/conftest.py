@@ -33,6 +33,12 @@ def notices_as_errors(monkeypatch):
     assert not refused
 
 
+@pytest.fixture
+def nothing_has_compiled():
+    torch.compiler.reset()
+    torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()
+
+
 def pytest_runtest_teardown(item, nextitem):
     """Between files, put the imported libraries out of the garbage collector's sight. They are most of its work."""
     if nextitem is not None and nextitem.path != item.path:

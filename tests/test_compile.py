@@ -65,10 +65,10 @@ def check(model, batch, how="whole", backend="aot_eager", eager=None):
     ("name", "attention", "how", "checkpointing"),
     [
         ("llama", "sdpa", "whole", True),
-        ("llama", "eager", "caller", False),
+        pytest.param("llama", "eager", "caller", False, marks=pytest.mark.slow),
         ("llama", "sdpa", "wrapped blocks", False),
         pytest.param("qwen3_moe", "sdpa", "whole", True, marks=pytest.mark.slow),
-        ("qwen3_moe", "sdpa", "blocks", True),
+        pytest.param("qwen3_moe", "sdpa", "blocks", True, marks=pytest.mark.slow),
         pytest.param("gpt_oss", "eager", "whole", False, marks=pytest.mark.slow),
     ],
 )
@@ -154,6 +154,7 @@ def test_what_a_gpu_does_inside_a_graph(monkeypatch):
     assert not mismatches(measure(torch.compile(model, fullgraph=True, backend="aot_eager"), tokens())[0], expected)
 
 
+@pytest.mark.slow
 def test_the_graph_of_other_steps_need_not_be_split_for_cuda_graphs():
     """Inductor leaves our operator out of a CUDA graph. It can do so at the graph's two ends, and keep the rest whole,
     if no operation of the model waits for ours, and ours keeps no activation alive."""

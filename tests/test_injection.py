@@ -93,6 +93,7 @@ def test_eager_training_keeps_the_bare_runs_weights(tmp_path, monkeypatch, notic
     assert fired > max(600, 0.9 * len(injector.places))
 
 
+@pytest.mark.slow
 def test_compiled_training_finishes():
     """Only the forward and backward passes differ from eager mode. A new monitor for each place would compile anew."""
     torch.compiler.reset()

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..compat.dispatch import unobserved
+from ..compat.dispatch import is_compiling, unobserved
 from ..compat.patching import never_compiled_alone
 from ..compat.tree import version_of
 from ..hooks.cuda_graphs import is_capturing
@@ -169,14 +169,14 @@ class CarryOverCheck(Check):
 
         @never_compiled_alone
         def hook(_: Tensor) -> None:
-            if not torch.compiler.is_compiling() and not is_capturing():
+            if not is_compiling() and not is_capturing():
                 guard(self, "", functools.partial(self._look, parameters))
 
         return hook
 
     @never_compiled_alone
     def _note_sum(self, parameter: Tensor) -> None:
-        if not torch.compiler.is_compiling():
+        if not is_compiling():
             self._added_to.add(id(parameter))
 
     def _look(self, parameters: list[Any]) -> None:

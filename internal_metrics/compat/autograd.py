@@ -13,7 +13,7 @@ from .private import Needs, private
 
 running_node: Callable[[], Any] = private("torch._C:_current_autograd_node")
 """The autograd node that is running, or None outside a backward pass."""
-backward_id: Callable[[], int] = private("torch._C:_current_graph_task_id", Needs.EVERYTHING)
+backward_id: Callable[[], int] = private("torch._C:_current_graph_task_id", Needs.EVERYTHING, call=True)
 """A number for the running backward pass, or -1."""
 next_node_number: Callable[[], int] = private("torch.autograd:_get_sequence_nr")
 """The number that this thread's next autograd node will get."""
@@ -21,7 +21,7 @@ is_batched: Callable[[Tensor], bool] = private("torch._C._functorch:is_legacy_ba
 """Whether a gradient belongs to a vectorized Jacobian, and must not outlive it."""
 _is_plain_backward = private("torch.autograd:_is_checkpoint_valid")
 _will_run = private("torch._C:_will_engine_execute_node")
-_innermost_transform = private("torch._C._functorch:peek_interpreter_stack", Needs.EVERYTHING)
+_innermost_transform = private("torch._C._functorch:peek_interpreter_stack", Needs.EVERYTHING, call=True)
 _queue_callback = private("torch.autograd:Variable._execution_engine.queue_callback")
 _foreach_norm = private("torch:_foreach_norm")
 

@@ -17,11 +17,11 @@ without_function_modes = private("torch._C:DisableTorchFunction", Needs.EVERYTHI
 """A context in which reading a tensor's attributes calls no mode."""
 _without_autocast = private("torch._C:_DisableAutocast", Needs.EVERYTHING)
 _set_grad_enabled = private("torch._C:_set_grad_enabled", Needs.EVERYTHING)
-_count_dispatch_modes = private("torch._C:_len_torch_dispatch_stack", Needs.EVERYTHING)
+_count_dispatch_modes = private("torch._C:_len_torch_dispatch_stack", Needs.EVERYTHING, call=True)
 _dispatch_mode_at = private("torch._C:_get_dispatch_stack_at", Needs.EVERYTHING)
 _push_dispatch_mode = private("torch._C:_push_on_torch_dispatch_stack", Needs.EVERYTHING)
 _pop_dispatch_mode = private("torch._C:_pop_torch_dispatch_stack", Needs.EVERYTHING)
-_count_function_modes = private("torch._C:_len_torch_function_stack", Needs.WATCHES, lambda: 0)
+_count_function_modes = private("torch._C:_len_torch_function_stack", Needs.WATCHES, lambda: 0, call=True)
 _function_mode_at = private("torch._C:_get_function_stack_at", Needs.WATCHES)
 _push_function_mode = private("torch._C:_push_on_torch_function_stack", Needs.WATCHES)
 _pop_function_mode = private("torch._C:_pop_torch_function_stack", Needs.WATCHES)
@@ -32,7 +32,7 @@ _HigherOrder = private("torch._ops:HigherOrderOperator", Needs.WATCHES)
 _has_kernel = private("torch._C:_dispatch_has_kernel")
 _has_kernel_for = private("torch._C:_dispatch_has_kernel_for_dispatch_key")
 _COMPOSITE = private("torch._C:DispatchKey.CompositeImplicitAutograd")
-_is_fx_tracing = private("torch.fx._symbolic_trace:is_fx_symbolic_tracing", instead=lambda: False)
+_is_fx_tracing = private("torch.fx._symbolic_trace:is_fx_symbolic_tracing", instead=lambda: False, call=True)
 
 
 class AuditMode(TorchDispatchMode):
@@ -175,8 +175,15 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting() and _called_from("torch.export")
 
 
-def _called_from(package: str) -> bool:
-    return any(frame.f_globals.get("__name__", "").startswith(package) for frame, _ in traceback.walk_stack(None))
+def is_compiling() -> bool:
+    """Whether this code is being traced. `torch.compiler.is_compiling` is also true while another thread compiles."""
+    if torch.compiler.is_dynamo_compiling():
+        return True
+    return torch.compiler.is_compiling() and _called_from("torch._dynamo.convert_frame", "torch.export")
+
+
+def _called_from(*packages: str) -> bool:
+    return any(frame.f_globals.get("__name__", "").startswith(packages) for frame, _ in traceback.walk_stack(None))
 
 
 def operator_name(func: Any) -> str:

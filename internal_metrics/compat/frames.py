@@ -49,6 +49,9 @@ class Client(Protocol):
     def say(self, message: str, topic: object = None) -> None:
         """Tell the user."""
 
+    def is_on_this_thread(self) -> bool:
+        """Whether this is the thread that takes their steps."""
+
     def is_watching(self) -> bool:
         """Whether this thread is inside a function mode of theirs, as no frame of a bare run is."""
 
@@ -118,7 +121,12 @@ def keep_in_graphs(operator: Any) -> None:
 
 @constant_in_graphs
 def hooks_belong_in_graph(role: str) -> bool:
-    """Not in one that is exported, nor where this torch lacks something that traced hooks need."""
+    """Not in one that is exported, nor where this torch lacks something that traced hooks need.
+
+    Nor in another thread's evaluation: a step that began or ended meanwhile would fail the new graph's guards.
+    """
+    if not (torch.is_grad_enabled() or any(client.is_on_this_thread() for client in _DYNAMO.clients)):
+        return False
     for client in _DYNAMO.clients if _DYNAMO.refusal else ():
         client.left_out({role}, _DYNAMO.refusal)  # type: ignore[arg-type]
     return _DYNAMO.refusal is None and not is_exporting()
@@ -153,11 +161,6 @@ def has_compiled() -> bool:
         return lookup("torch._dynamo.eval_frame:TorchPatcher.patch.cache_info")().currsize > 0
     except Unsupported:
         return True
-
-
-def refusal() -> Exception | None:
-    """Why no hook is traced, if something compiles and this torch lacks what that needs."""
-    return _DYNAMO.refusal
 
 
 def attach(client: Client) -> None:

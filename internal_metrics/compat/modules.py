@@ -8,9 +8,6 @@ from typing import Any
 
 from torch import nn
 
-from .patches import Patch
-from .patching import Patches
-
 KEYS = itertools.count(-1, -1)
 """Ours are negative, and torch's never."""
 _TABLES = (
@@ -65,37 +62,28 @@ def is_compiled(module: nn.Module) -> bool:
     return "_orig_mod" in module._modules or module._compiled_call_impl is not None
 
 
-def remove_hooks(module: nn.Module, key: int) -> None:
-    """Undo `add_hooks` or `add_first_hook`."""
+def remove_hooks(module: nn.Module, key: int, *, for_good: bool = True) -> None:
+    """Undo `add_hooks` or `add_first_hook`. If hooks will come again, a copy that is under way must not get them."""
     for name in _TABLES:
         table = getattr(module, name)
         table.pop(key, None)
-        if not table or min(table) >= 0:
-            vars(table).pop("__reduce_ex__", None)
-
-
-def keep_hooks_from_scripts(patches: Patches) -> None:
-    """TorchScript compiles the hooks that `values()` of a table gives. A forward pass goes by `items()`."""
-
-    def without_our_hooks(script: Callable[..., Any], model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tables = [vars(module).get(name) for module in model.modules() for name in (_TABLES[0], _TABLES[3])]
-        ours = [table for table in tables if table and min(table) < 0 and "values" not in vars(table)]
-        try:
-            for table in ours:
-                vars(table)["values"] = _without_ours(table).values
-            return script(model, *args, **kwargs)
-        finally:
-            for table in ours:
-                vars(table).pop("values", None)
-
-    patches.intercept(Patch.SCRIPT, without_our_hooks)
+        if for_good and (not table or min(table) >= 0):
+            for method in ("__reduce_ex__", "values"):
+                vars(table).pop(method, None)
 
 
 def _leave_out_of_copies(module: nn.Module, names: Iterable[str]) -> None:
-    """`copy.deepcopy`, `pickle` and `torch.save` all ask the object itself, and not its class, how to rebuild it."""
+    """`copy.deepcopy`, `pickle` and `torch.save` all ask the object itself, and not its class, how to rebuild it.
+
+    TorchScript and quantization take over the hooks that `values()` gives. A forward pass goes by `items()`.
+    """
     for name in names:
-        table = getattr(module, name)
-        vars(table)["__reduce_ex__"] = MethodType(_rebuilt, table)
+        if "values" not in vars(table := getattr(module, name)):
+            vars(table).update(__reduce_ex__=MethodType(_rebuilt, table), values=MethodType(_values, table))
+
+
+def _values(table: dict[int, Any]) -> Any:
+    return _without_ours(table).values()
 
 
 def _rebuilt(table: dict[int, Any], protocol: int) -> Any:

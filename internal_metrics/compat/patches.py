@@ -46,12 +46,6 @@ class Patch(Row, enum.Enum):
         _ATTACHED,
         "that optimizer's steps are not seen",
     )
-    SCRIPT = (
-        "torch.jit._recursive",
-        "create_script_module",
-        _ATTACHED,
-        "the model cannot be scripted until the monitor is closed",
-    )
     COMPILE = (
         "torch",
         "compile",
@@ -166,6 +160,7 @@ class Patch(Row, enum.Enum):
     NEW_OPTIMIZER = ("torch.optim:Optimizer", "__init__", _RUN, _NO_LOOP)
     SCALER = ("torch.amp:GradScaler", "__init__ step", _RUN, "a plain loop's gradients keep the loss scale")
     COMPILED_FUNCTION = ("torch", "compile", _RUN, "steps inside a compiled function are missed")
+    EXPORT = ("torch.export", "export", _RUN, "a strict export between two steps fails")
     LAST_COLLECTIVE = ("torch.distributed", "destroy_process_group", _RUN, "the run ends only with the process")
     ENGINE_STEP = ("deepspeed:DeepSpeedEngine", "train_batch step", _RUN, _NO_LOOP)
     TRAINER_BEGINS = (

@@ -20,7 +20,7 @@ import torch
 
 from ..guard import Guard, described
 from .patches import Patch
-from .private import Needs, private, why_off
+from .private import Needs, private, turn_off, why_off
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Around = Callable[..., Any]
@@ -38,7 +38,8 @@ if hasattr(os, "register_at_fork"):
 def never_compiled_alone(function: Function, *, nor_its_callees: bool = True) -> Function:
     """Keep Dynamo from making a graph of this function. It is still traced as part of a caller's graph."""
     if why_off(Needs.GRAPHS) is None:
-        _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP if nor_its_callees else _DEFAULT))
+        with Guard(functools.partial(turn_off, Needs.GRAPHS)):
+            _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP if nor_its_callees else _DEFAULT))
     return function
 
 

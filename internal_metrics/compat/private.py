@@ -1,10 +1,13 @@
 """Look up torch's private names in such a way that a release without one costs only what needs it."""
 
 import enum
+import functools
 import pkgutil
 from typing import Any
 
 import torch
+
+from ..guard import Guard
 
 
 class Unsupported(Exception):
@@ -30,18 +33,21 @@ def lookup(name: str) -> Any:
         raise Unsupported(_lacks(name)) from None
 
 
-def private(name: str, needed_for: Needs | None = None, instead: Any = None) -> Any:
-    """As `lookup`, for import time. A missing name gives `instead`, or a function that raises when it is called."""
+def private(name: str, needed_for: Needs | None = None, instead: Any = None, *, call: bool = False) -> Any:
+    """As `lookup`, for import time. A missing name gives `instead`, or a function that raises when it is called.
+
+    With `call`, it also counts as missing unless it can be called without arguments.
+    """
 
     def unsupported(*args: Any, **kwargs: Any) -> None:
         raise Unsupported(_lacks(name))
 
-    try:
-        return lookup(name)
-    except Unsupported as error:
-        if needed_for is not None:
-            turn_off(needed_for, error)
-        return unsupported if instead is None else instead
+    with Guard(needed_for and functools.partial(turn_off, needed_for)):
+        found = lookup(name)
+        if call:
+            found()
+        return found
+    return unsupported if instead is None else instead
 
 
 def turn_off(feature: Needs, error: Exception) -> None:

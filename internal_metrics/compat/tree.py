@@ -13,7 +13,9 @@ class ModuleTree:
     """A model's modules as they were when this was made."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._attributes = list(map(vars, model.modules()))
+        self._attributes = [
+            vars(vars(part).get("_actual_script_module", part)) for part in model.modules()
+        ]  # if traced
         self._children, self._names = self._entries("_modules"), self._parameter_names()
         self._lazy = list(filter(nn.parameter.is_lazy, self.parameters()))
 
@@ -31,7 +33,7 @@ class ModuleTree:
         return self._entries("_parameters", "keys")
 
     def _entries(self, table: str, part: str = "values") -> list[Any]:
-        tables = filter(None, map(operator.itemgetter(table), self._attributes))
+        tables = filter(None, map(operator.methodcaller("get", table), self._attributes))
         return list(itertools.chain.from_iterable(map(operator.methodcaller(part), tables)))
 
 

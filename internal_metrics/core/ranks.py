@@ -71,7 +71,7 @@ class Ranks:
         if self.exchange.world > 1:
             self._submit_step_of_set_up(compare, BRIEF_SECONDS)
             self.worker.wait()
-            if self.exchange.failure == _DIFFERENT and self.exchange.is_one_line:  # else one may be a rank's own
+            if self.exchange.failure == _DIFFERENT and len(self.exchange.lines) == 1:  # else one may be a rank's own
                 raise ValueError(f"{_DIFFERENT}.")
 
     def submit_sample(self, task: Callable[[], None]) -> None:

@@ -56,7 +56,7 @@ class Worker:
                 self.errors.extend(filter(None, [pending.popleft().error]))
                 continue
             pending[0].finished.acquire(timeout=_LOOK_SECONDS)
-            since, patience = self._exchange.waiting_since, max(at_least, *(job.patience for job in pending))
+            since, patience = self._exchange.waiting_since, max([at_least, *(job.patience for job in list(pending))])
             if since is not None and not self._exchange.failure and time.monotonic() - max(began, since) > patience:
                 for job in pending:
                     job.patience = 0.0

@@ -4,9 +4,9 @@ import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import torch
 from torch import nn
 
+from ..compat.dispatch import is_compiling
 from ..compat.optimizers import listen, takes_step_hooks
 from ..compat.patching import Patches, never_compiled_alone
 from ..guard import guarded
@@ -64,15 +64,15 @@ class StepWatch:
     def _after_step(self, optimizer: Any, has_closure: bool) -> None:
         if has_closure:
             self._note_gradients(optimizer)
-        if not torch.compiler.is_compiling() and not is_capturing():
+        if not is_compiling() and not is_capturing():
             self._after(optimizer)
 
     def _before_other(self, optimizer: Any, has_closure: bool) -> None:
-        if not torch.compiler.is_compiling() and self._updates_the_model(optimizer):
+        if not is_compiling() and self._updates_the_model(optimizer):
             self._before_step(optimizer, has_closure)
 
     def _after_other(self, optimizer: Any, has_closure: bool) -> None:
-        if not torch.compiler.is_compiling() and self._updates_the_model(optimizer):
+        if not is_compiling() and self._updates_the_model(optimizer):
             self._after_step(optimizer, has_closure)
 
     def _updates_the_model(self, optimizer: Any) -> bool:
@@ -84,7 +84,7 @@ class StepWatch:
 
     def _note_gradients(self, optimizer: Any) -> None:
         """A step that is being captured has not run."""
-        if torch.compiler.is_compiling() or not is_capturing():
+        if is_compiling() or not is_capturing():
             for group in optimizer.param_groups:
                 for parameter in group["params"]:
                     if parameter.grad is not None:

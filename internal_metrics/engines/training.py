@@ -9,7 +9,8 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ..compat.autograd import accumulates_into, after_backward, before_clipping, in_backward
+from ..compat.autograd import accumulates_into, after_backward, backward_id, before_clipping, in_backward
+from ..compat.dispatch import is_compiling
 from ..compat.patching import Patches, never_compiled_alone
 from ..guard import guarded
 from ..hooks.cuda_graphs import is_capturing
@@ -123,7 +124,8 @@ class Training:
         """The ids of the optimizers that have stepped in this step, outside of compiled code."""
         self._has_stepped_before: weakref.WeakSet[Any] = weakref.WeakSet()
         self._rates: dict[Any, Tensor | float | None] = {}  # of those that stepped, but for the first of `optimizers`
-        self._queued = self._parameters_hooked = self._unread = False
+        self._parameters_hooked = self._unread = False
+        self._queued_in = -1  # the backward pass at whose end we are called. One that raises never gets there
 
     def topology(self, mesh: Any = None) -> Topology:
         """How the ranks divide the work, by the user's mesh if there is one."""
@@ -232,7 +234,7 @@ class Training:
     def release(self) -> None:
         """The step is over or abandoned."""
         self._listener = self._further = None
-        self._queued = self._parameters_hooked = self.replayed_graph = False
+        self._parameters_hooked = self.replayed_graph = False
         self._step_patches.close()
         self.gradients_were_read()
 
@@ -277,7 +279,7 @@ class Training:
             self._sees_clipping = before_clipping(self._clipping, self._guarded(self._before_clipping))
 
     def _before_clipping(self) -> None:
-        if torch.compiler.is_compiling() or self._state.thread == threading.get_ident():  # others clip other models
+        if is_compiling() or self._state.thread == threading.get_ident():  # others clip other models
             self._last_chance()
 
     def _on_replay(self) -> None:
@@ -287,14 +289,13 @@ class Training:
 
     def _on_backward(self, _: Tensor) -> None:
         # Compiled autograd cannot trace the callback, so there the gradients are read at the last chance.
-        if torch.compiler.is_compiling() or self._listener is None or self._queued or is_capturing():
+        if is_compiling() or self._listener is None or self._queued_in == backward_id() or is_capturing():
             return
         if (self._is_last_backward is None or self._is_last_backward()) and accumulates_into(self._model.parameters()):
-            self._queued = True
+            self._queued_in = backward_id()
             after_backward(self._guarded(self._backward_ended))
 
     def _backward_ended(self) -> None:
-        self._queued = False
         may_wait = self._is_last_backward is None and self._sees_clipping
         if self._listener is not None and may_wait and self._listener.put_off_gradients():
             self._expect_gradients()
@@ -302,7 +303,7 @@ class Training:
             self._gradients_final()
 
     def _before_optimizer(self, optimizer: Any) -> None:
-        is_eager = not torch.compiler.is_compiling() and not is_capturing()
+        is_eager = not is_compiling() and not is_capturing()
         # A loop may set the rate inside the step. Traced code must not read it, or each value would get a graph.
         if is_eager and self._state.measuring and not self._rate_is_final:
             self.learning_rate, self._rate_is_final = _first_rate(self.optimizers), True
@@ -332,13 +333,12 @@ class Training:
             self.on_update_outside()
 
     def _last_chance(self) -> None:
-        if torch.compiler.is_compiling():  # reading them would break the user's graph, and later they are clipped
+        if is_compiling():  # reading them would break the user's graph, and later they are clipped
             self._unread = False
         elif self._unread and not in_backward():
             self._gradients_final()
 
     def _gradients_final(self) -> None:
-        self._queued = False
         if self._listener is not None and not is_capturing():
             self.gradients_were_read()
             if self._further is None and not self.engine_finishes:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..compat.dispatch import is_recording_a_graph
+from ..compat.dispatch import is_compiling, is_recording_a_graph
 from ..compat.modules import KEYS, add_first_hook, remove_hooks
 from ..compat.patching import Patches, never_compiled, never_compiled_alone
 
@@ -22,7 +22,7 @@ def before_training_forward(
 
     @never_compiled_alone
     def hook(module: nn.Module, args: Any) -> None:
-        is_eager = not torch.compiler.is_compiling()
+        is_eager = not is_compiling()
         if is_eager and module.training and torch.is_grad_enabled() and not is_recording_a_graph():
             callback()
 

@@ -24,6 +24,7 @@ SET_UP, SAMPLE, BETWEEN_SAMPLES = range(3)
 """The purposes of an exchange. Ranks that do not come to the last kind decline it, and nothing is lost."""
 BUILD_EVERYWHERE = "Build the monitor on every rank; for pipeline parallelism, pass mesh= with a dimension named 'pp'"
 _EVERY_STEP = "Take every step on all ranks, and catch a rank's own exception inside `with monitor.step():`"
+_APART = f"the ranks have built monitors at different points of the program. {BUILD_EVERYWHERE}"
 _PLACES: dict[str, list["Exchange"]] = defaultdict(list)
 """By name, this process's exchanges in order. The n-th of a name connects to the n-th on the other ranks."""
 
@@ -100,7 +101,7 @@ class Exchange:
     Attributes:
         failure: Why the ranks can exchange nothing more.
         has_stepped: For the owner to set. One that has stepped without the others being there was this rank's own.
-        is_one_line: Whether all ranks built their monitor on the same line of a file.
+        lines: The lines of the program on which the ranks built their monitors.
         waiting_since: While our thread waits for other ranks, the `time.monotonic()` at which it began to.
     """
 
@@ -114,13 +115,13 @@ class Exchange:
         self._store: Any = None
         self._session = ""
         self.has_stepped = False
-        self.is_one_line = True
+        self.lines: set[str] = set()
 
     def prepare(self, name: str) -> None:
         """On the training thread, while the job's group exists. Monitors that give the same name find each other."""
         self._store, self._origin = default_store(), (calling_line(), collectives_so_far())
-        for other in [other for other in _PLACES[name] if other.has_stepped and not other.is_connected]:
-            other.fail(other.reason_if_alone())
+        for other in [other for other in _PLACES[name] if other._was_alone(self._origin[0])]:
+            other.fail(_APART if other.is_connected else other.reason_if_alone())
             _PLACES[name].remove(other)
         self._tree = Tree(self._store, f"{name}/{len(_PLACES[name])}", self.rank, self.world)
         _PLACES[name].append(self)
@@ -134,13 +135,14 @@ class Exchange:
         except Exception as error:
             self._stop(f"rank {self.rank} could not connect to the others ({described(error):.200})")
 
-        def merge(ours: list[Any], theirs: list[Any]) -> list[Any]:
-            return [ours[0], *(one if one == other else None for one, other in zip(ours[1:], theirs[1:], strict=True))]
+        def merge(ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> tuple[Any, ...]:
+            return ours[0], ours[1] | theirs[1], ours[2] if ours[2] == theirs[2] else None
 
-        session, line, collectives = self._all_reduce([os.urandom(8).hex(), *self._origin], merge, Label(SET_UP))
-        if line is None and collectives is None:
-            self._stop(f"the ranks have built monitors at different points of the program. {BUILD_EVERYWHERE}")
-        self._session, self.is_one_line, self.is_connected = session, line is not None, True
+        own = os.urandom(8).hex(), {self._origin[0]}, self._origin[1]
+        session, self.lines, collectives = self._all_reduce(own, merge, Label(SET_UP))
+        if len(self.lines) > 1 and collectives is None:
+            self._stop(_APART)
+        self._session, self.is_connected = session, True
 
     def reason_if_alone(self) -> str:
         """Why this rank stops, if it has waited for the others in vain."""
@@ -206,6 +208,10 @@ class Exchange:
         if self._tree is not None:
             self._tree.close()
         self._tree = self._store = None  # it keeps its place, and must not keep the job's store open
+
+    def _was_alone(self, line: str) -> bool:
+        """As another monitor is built on a line: whether this one stepped alone, or took that one's partners."""
+        return line in self.lines - {self._origin[0]} if self.is_connected else self.has_stepped
 
     def _is_settled(self, part: _Part, label: Label) -> bool:
         """False if the exchange is to be made again, without the ranks that came only to one between samples."""

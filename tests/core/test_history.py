@@ -42,7 +42,7 @@ def step_of(monitor, model, **logged):
     model.zero_grad()
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_every_step_with_accumulation_clipping_and_a_schedule(compiled, tmp_path):
     torch._dynamo.reset()
     model, sink, expected = build("llama", num_hidden_layers=1, use_cache=False), ListSink(), []

@@ -29,7 +29,7 @@ def steps(monkeypatch):
     return seen
 
 
-@pytest.mark.parametrize("how", ["eager", "reentrant", "compiled"])
+@pytest.mark.parametrize("how", ["eager", "reentrant", pytest.param("compiled", marks=pytest.mark.slow)])
 def test_each_blocks_values_on_a_step_that_is_not_sampled(steps, how):
     torch._dynamo.reset()
     model, batches = (

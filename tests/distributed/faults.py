@@ -26,6 +26,7 @@ from .out_of_step import (  # noqa: F401  # noqa: F401 (one launch runs all)
     grown,
     injected,
     late,
+    probe_takes_the_partner,
     several_and_late,
     state_after_close,
     train,

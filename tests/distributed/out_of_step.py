@@ -175,6 +175,19 @@ def dry_run_on_one_rank(folder):
     return monitor.latest()["scalars"]["tokens/step"], kept and kept.latest()
 
 
+def probe_takes_the_partner(folder):
+    """Rank 0's probe has connected to rank 1's real monitor, and rank 0 then builds its own on that same line."""
+    model = Nano(layers=1)
+    probe = Monitor(Nano(layers=1)) if dist.get_rank() == 0 else None
+    with mock.patch.multiple(ranks, RECORD_SECONDS=0.2, BRIEF_SECONDS=0.2 if probe else 20), Monitor(model) as monitor:
+        dist.barrier()
+        for each in filter(None, (probe, monitor)):
+            with each.step():
+                model(tokens()).sum().backward()
+    dist.barrier()
+    return monitor.latest(), probe and probe.latest()
+
+
 def unequal_states(folder):
     """Only rank 1's state holds an alert that is yet to be acted on."""
     model = Nano(layers=1)

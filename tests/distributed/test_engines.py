@@ -98,6 +98,7 @@ def test_two_ranks(two, scenario):
     check(two(scenario), scenario)
 
 
+@pytest.mark.slow
 @pytest.mark.xdist_group("four ranks")
 @pytest.mark.parametrize("scenario", FOUR)
 def test_four_ranks(four, scenario):

@@ -28,6 +28,7 @@ STOPS = {
 }
 SCENARIOS += [*GOES_ON, *STOPS, "train-saves-2", "train-unreduced", "grown", "state_after_close", "alone"]
 SCENARIOS += ["late", "few_descriptors", "several_and_late", "dry_run_on_one_rank", "unequal_states"]
+SCENARIOS += ["probe_takes_the_partner"]
 
 
 @pytest.fixture(scope="module")
@@ -176,6 +177,10 @@ def test_several_monitors_of_one_class_are_paired_in_order(ranks):
 
 def test_one_ranks_dry_run_leaves_the_real_monitor_alone(ranks):
     assert ranks("dry_run_on_one_rank") == [(32, None)] * 2
+
+
+def test_the_numbers_of_a_probe_and_of_the_real_model_are_never_mixed(ranks):
+    assert ranks("probe_takes_the_partner") == [(None, None)] * 2
 
 
 def test_ranks_that_resume_from_different_states_act_alike(ranks):

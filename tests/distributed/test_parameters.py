@@ -5,7 +5,7 @@ import pytest
 from . import parameters
 from .ranks import launch
 
-pytestmark = pytest.mark.xdist_group("parameters on two ranks")
+pytestmark = [pytest.mark.xdist_group("parameters on two ranks"), pytest.mark.slow]
 
 DRIFTS = {"none": ([], []), "nudged": (["replica_drift"], []), "bypassed": (["replica_drift"], [])}
 DRIFTS |= {case: ([], ["replica_drift"]) for case in ("local", "no_sync", "islands")}

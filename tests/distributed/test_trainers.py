@@ -10,7 +10,7 @@ from ..support import values
 from . import trainers
 from .ranks import launch
 
-pytestmark = pytest.mark.xdist_group("trainer ranks")
+pytestmark = [pytest.mark.xdist_group("trainer ranks"), pytest.mark.slow]
 WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDPModule", "zero3": "DeepSpeedEngine"}
 
 

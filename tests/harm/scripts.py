@@ -9,6 +9,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import warnings
 from pathlib import Path
 
@@ -46,6 +47,18 @@ def traces_first():
     torch.fx.symbolic_trace(model.train())
     torch.export.export(model, (torch.randn(4, 8),))
     train(model, optimizer, 12)
+    torch.export.export(model, (torch.randn(4, 8),), strict=True)
+
+
+def evaluates_on_another_thread():
+    (model, optimizer), inside, go_on = new(), threading.Event(), threading.Event()
+    train(model, optimizer, 4)
+    other = nn.Identity()
+    other.register_forward_hook(lambda *_: (inside.set(), go_on.wait(30))[0])
+    thread = threading.Thread(target=torch.no_grad()(other), args=(torch.ones(1),))
+    thread.start(), inside.wait(30)
+    train(model, optimizer, 8)
+    go_on.set(), thread.join()
 
 
 def has_warnings_as_errors():

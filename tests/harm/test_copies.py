@@ -116,3 +116,12 @@ def test_the_hook_that_earlier_releases_left_in_a_pickled_optimizer_still_loads(
     weight.sum().backward()
     optimizer.step()
     assert weight.item() == 0.5
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_quantizing_in_place_takes_over_no_hook():
+    model = Model()
+    model.lm_head = nn.Linear(8, 8)
+    with Monitor(model):
+        torch.ao.quantization.quantize_dynamic(model, inplace=True)
+    assert (hook_count(model), b"internal_metrics" in saved(model)) == (0, False)

@@ -165,3 +165,46 @@ def test_clipping_on_another_thread_is_not_taken_for_this_models():
         model(tokens()).sum().backward()
         norm = torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
     assert monitor.latest()["scalars"]["grad_norm/total"] == pytest.approx(norm.item(), rel=1e-5)
+
+
+@pytest.mark.parametrize("what", ["a function", "the model"])
+def test_steps_go_on_while_another_thread_compiles(what):
+    """The compilation lasts over sampled steps and others."""
+    torch.compiler.reset()
+    model, sink, inside, go_on, done = Nano(layers=1), ListSink(), threading.Event(), threading.Event(), []
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def slow_backend(graph, _):
+        inside.set(), go_on.wait(30)
+        return graph
+
+    def train(steps):
+        for _ in range(steps):
+            with monitor.step():
+                model(tokens()).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    compiled = torch.compile(model if what == "the model" else lambda x: x + 1, backend=slow_backend, fullgraph=True)
+    thread = threading.Thread(target=torch.no_grad()(lambda: done.append(compiled(tokens()))))
+    with Monitor(model, optimizer=optimizer, interval=2, sinks=[sink], strict=True) as monitor:
+        train(1)
+        thread.start(), inside.wait(30)
+        train(2)
+        with monitor.step():
+            go_on.set(), thread.join()
+            model(tokens()).sum().backward()
+    assert len(done) == 1
+    assert [len(record["history"]["grad_norm"]) for record in sink.records] == [1, 1, 2]
+    assert all(record["scalars"]["grad_norm/total"] > 0 for record in sink.records)
+
+
+def test_one_idle_step_does_not_let_another_threads_passes_in():
+    model = Nano(layers=1)
+    with Monitor(model, interval=1) as monitor:
+        for is_idle in (False, True, False):
+            with monitor.step():
+                thread = threading.Thread(target=model, args=(tokens(5),))
+                thread.start(), thread.join()
+                is_idle or model(tokens()).sum().backward()
+    assert monitor.latest()["scalars"]["tokens/step"] == 16

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-SOME = "_current_graph_task_id|_push_on_torch_function_stack|_foreach_norm|create_script_module|_will_engine"
+SOME = "_current_graph_task_id|_push_on_torch_function_stack|_foreach_norm|_is_checkpoint_valid|_will_engine"
 
 
 def outcomes(pattern, folder):
@@ -20,12 +20,12 @@ def outcomes(pattern, folder):
     return {name.rpartition(".")[2]: result for name, (_, result) in found.items()}
 
 
+@pytest.mark.slow
 def test_only_what_needs_the_name_is_lost_and_the_version_is_named(tmp_path):
     found = outcomes(SOME, tmp_path)
     for name, has_gradients, has_attention in [
         ("_current_graph_task_id", False, False),
         ("_push_on_torch_function_stack", True, False),
-        ("create_script_module", True, True),
     ]:
         tags, said = found[name]["tags"], found[name]["said"]
         assert ("grad_norm/total" in tags, "summary/attn_max_lse" in tags) == (has_gradients, has_attention), name

@@ -32,12 +32,6 @@ def is_dynamo_patched():
     return any("_dynamo" in getattr(function, "__module__", "") for function in patching._PATCHED)
 
 
-@pytest.fixture
-def nothing_has_compiled():
-    torch.compiler.reset()
-    torch._dynamo.eval_frame.TorchPatcher.patch.cache_clear()
-
-
 @pytest.mark.usefixtures("nothing_has_compiled")
 @pytest.mark.parametrize("when", ["between steps", "in a step"])
 def test_dynamo_is_patched_only_once_something_compiles(when):
@@ -159,11 +153,12 @@ def test_our_thread_makes_a_record_without_the_training_threads_context():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-@pytest.mark.parametrize("kind", ["pruned", "jacobian", "lazy", "scripted"])
+@pytest.mark.parametrize("kind", ["pruned", "jacobian", "vmap", "lazy", "scripted", "traced", "retried"])
 def test_ordinary_uses_of_torch_are_measured(kind):
     first = nn.LazyLinear(16) if kind == "lazy" else nn.Linear(8, 16)
     model = nn.Sequential(first, nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4))
     model = torch.jit.script(model) if kind == "scripted" else model
+    model = torch.jit.trace(model, torch.ones(2, 8)) if kind == "traced" else model
     optimizer, sink, norms = torch.optim.Adam(model.parameters()), ListSink(), []
     with Monitor(model, optimizer=optimizer, interval=3, sinks=[sink], strict=True) as monitor:
         for step in range(1, 7):
@@ -172,9 +167,16 @@ def test_ordinary_uses_of_torch_are_measured(kind):
             with monitor.step():
                 x, jacobian = torch.randn(2, 8), torch.autograd.functional.jacobian
                 y = jacobian(model, x, create_graph=True, vectorize=True) if kind == "jacobian" else model(x)
+                if kind == "vmap":
+                    torch.vmap(lambda row, y=y: torch.autograd.grad(y, model[0].weight, row, True))(torch.ones(3, 2, 4))
+                if kind == "retried":
+                    with model[0].weight.register_hook(lambda _: 1 / 0), pytest.raises(ZeroDivisionError):
+                        model(x).sum().backward()
                 optimizer.zero_grad()
                 y.square().mean().backward()
                 norms.append(norm_of(model))
+                for parameter in model.parameters() if kind == "retried" else ():
+                    parameter.grad.clamp_(-1e-3, 1e-3)
                 optimizer.step()
     assert [norm for record in sink.records for norm in record["history"]["grad_norm"]] == pytest.approx(
         norms, rel=1e-5

@@ -10,6 +10,7 @@ from ..autoattach.support import run
 
 pytestmark = pytest.mark.xdist_group("unedited scripts")
 SCRIPTS = ["ships_a_copy", "traces_first", "has_warnings_as_errors", "is_interrupted", "fits_a_probe_on_one_rank"]
+SCRIPTS += ["evaluates_on_another_thread"]
 
 
 @pytest.fixture(scope="module")

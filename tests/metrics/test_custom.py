@@ -56,7 +56,7 @@ def own(update=lambda values: {"x": values.sum(1)}, compute=lambda totals: total
     return type("Own", (Metric,), {"name": "own", "sums": ("x",), **methods, **attributes})()
 
 
-@pytest.mark.parametrize("how", ["eager", "checkpointed", "compiled", "in parts"])
+@pytest.mark.parametrize("how", ["eager", "checkpointed", pytest.param("compiled", marks=pytest.mark.slow), "in parts"])
 def test_the_examples_kurtosis_with_padding_and_micro_batches(how, monkeypatch):
     model = llama()
     expected = kurtosis_tags(model, BATCHES)

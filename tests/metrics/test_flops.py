@@ -304,6 +304,7 @@ def test_each_backward_pass_through_one_graph_counts():
     assert monitored(model, step) == pytest.approx(counted(step))
 
 
+@pytest.mark.usefixtures("nothing_has_compiled")
 def test_routed_experts_get_no_hooks_and_other_layers_only_on_sampled_steps():
     model, hooks = Stack(mlp=lambda: BareMoe(WIDTH)), []
     with Monitor(model, interval=5, preset="light", throughput=True) as monitor:

@@ -135,7 +135,9 @@ def flattened(value, path=""):
     return {place: leaf for key, part in parts for place, leaf in flattened(part, f"{path}/{key}").items()}
 
 
-@pytest.mark.parametrize("name", runs.RUNS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * (n in ("compiled", "three_ranks"))) for n in runs.RUNS]
+)
 def test_the_records_of_varied_runs(name):
     pinned = flattened(list(read("0.2.0", "records")[name].values()))
     close = {k: pytest.approx(v, rel=5e-4, abs=5e-6, nan_ok=True) for k, v in pinned.items() if isinstance(v, float)}

@@ -22,6 +22,8 @@ MARKUP = "<img src=x onerror=alert(1)><b>$x&amp;%{y}"
 LAYER = f"<!--<script>{MARKUP}"
 BAD_LAYER, BAD_HEAD, BAD_STEP = "model.layers.1.self_attn", 2, 18
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def browser():

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from ...compat.dispatch import is_compiling
 from ...compat.patches import Patch
 from .process import PROCESS
 
@@ -30,6 +31,10 @@ class LoopFinder:
         if torch.distributed.is_available():
             PROCESS.call_before(Patch.LAST_COLLECTIVE, self._before_destroying)
         PROCESS.patches.replace(Patch.COMPILED_FUNCTION, self._compile)
+        PROCESS.patches.replace(Patch.EXPORT, self._export)
+
+    def _export(self, export: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return self._follower.paused(False, export, *args, **kwargs) if self._follower else export(*args, **kwargs)
 
     def _compile(self, compile_: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         compiled = compile_(*args, **kwargs)
@@ -37,7 +42,7 @@ class LoopFinder:
         return self._wrap_compiled(compiled) if target is not None and inspect.isfunction(compiled) else compiled
 
     def _add_optimizer(self, optimizer: Any) -> None:
-        if not torch.compiler.is_compiling() and (follower := self._started()):
+        if not is_compiling() and (follower := self._started()):
             with follower.contained():
                 follower.add_optimizer(optimizer)
 
@@ -71,7 +76,7 @@ class LoopFinder:
 
         @functools.wraps(compiled)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or self._follower is None:
+            if is_compiling() or self._follower is None:
                 return compiled(*args, **kwargs)
             return self._follower.call_compiled(compiled, args, kwargs)
 

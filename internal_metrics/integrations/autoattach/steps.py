@@ -19,7 +19,7 @@ from torch import nn
 from torch.utils.data import get_worker_info
 
 from ...compat.autograd import in_backward, in_functorch
-from ...compat.dispatch import is_recording_a_graph
+from ...compat.dispatch import is_compiling, is_recording_a_graph
 from ...compat.modules import is_compiled
 from ...compat.optimizers import inside_another_step, listen
 from ...compat.patches import Patch
@@ -47,9 +47,10 @@ class StepFollower:
         self._watched: Watched | None = None
         self._interception, self._hooks = Patches(PROCESS.say), Patches(PROCESS.say)
         self._pauses: dict[int, tuple[int, bool]] = {}
-        """By the id of a running `_paused` frame: its thread, and whether it is calling compiled code."""
+        """By the id of a running `paused` frame: its thread, and whether it is calling compiled code."""
         self._stepped_in_graph = self._forwards_are_unseen = False
         self._began_by: Any = None
+        self._thread: int | None = None  # the one that last stepped an optimizer of the watched model
         listen(self._hooks, None, self._after_optimizer_step)
         if hasattr(os, "register_at_fork"):
             os.register_at_fork(after_in_child=self._after_fork)
@@ -81,15 +82,16 @@ class StepFollower:
             return compiled(*args, **kwargs)
         watched = self._watched
         # While some optimizers are yet to step, another function is more likely one of theirs than a forward pass.
-        if self._interception and not (watched and watched.in_step and compiled is not self._began_by):
+        is_ours = self._interception and self._is_training_thread()
+        if is_ours and not (watched and watched.in_step and compiled is not self._began_by):
             self._before_forward(None, compiled)
-        return self._paused(True, compiled, *args, **kwargs)
+        return self.paused(True, compiled, *args, **kwargs)
 
     @never_compiled_alone
     def after_scaler_step(self, optimizer: Any) -> None:
         """A step that the scaler skips is a step too, though no hook of the optimizer runs."""
         watched = self._watched
-        if torch.compiler.is_compiling() or watched is None or watched.engine is not None or self.closed:
+        if is_compiling() or watched is None or watched.engine is not None or self.closed:
             return
         with self.contained():
             for inner in with_wrapped(optimizer):
@@ -128,9 +130,10 @@ class StepFollower:
     @never_compiled_alone
     def _call_module(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         self._before_forward(module, module)
-        if torch.is_grad_enabled() and not is_compiled(module):
+        # A pause is for all threads, so another's evaluation must not hide the training's forward pass.
+        if not is_compiled(module) and (torch.is_grad_enabled() or not self._is_training_thread()):
             return call(module, *args, **kwargs)
-        return self._paused(is_compiled(module), call, module, *args, **kwargs)
+        return self.paused(is_compiled(module), call, module, *args, **kwargs)
 
     def _before_forward(self, module: nn.Module | None, caller: Any) -> None:
         """`module` is None for a compiled function, of which we do not know what it calls."""
@@ -138,7 +141,7 @@ class StepFollower:
             return
         if not is_recording_a_graph():
             with self.contained():
-                self._paused(False, self._begin_step_if_due, module, caller)
+                self.paused(False, self._begin_step_if_due, module, caller)
 
     def _begin_step_if_due(self, module: nn.Module | None, caller: Any) -> None:
         watched = self._watched
@@ -183,7 +186,7 @@ class StepFollower:
     @never_compiled_alone
     def _after_optimizer_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
         watched = self._watched
-        if torch.compiler.is_compiling():
+        if is_compiling():
             if watched is not None and watched.engine is None:
                 self._stepped_in_graph = True
             return
@@ -194,6 +197,7 @@ class StepFollower:
             elif id(optimizer) not in watched.optimizer_ids:
                 PROCESS.say(f"only {type(watched.bare).__name__} is watched. Another optimizer trains something else")
             elif not is_capturing():
+                self._thread = threading.get_ident()
                 try:
                     self._optimizer_stepped(watched, optimizer, may_end=not inside_another_step())
                 finally:
@@ -231,7 +235,7 @@ class StepFollower:
         self._watched.end_step()
         self._watched.exit_if_asked()
 
-    def _paused(self, compiled: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def paused(self, compiled: bool, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call a function, and intercept no module's call: Dynamo must not see that, nor an evaluation pay for it."""
         key = id(sys._getframe())
         try:
@@ -241,7 +245,12 @@ class StepFollower:
         finally:
             self._pauses.pop(key, None)
             self._update_interception()
-        if compiled and not self._in_compiled_call() and (watched := self._watched) is not None:
+        if (
+            compiled
+            and self._is_training_thread()
+            and not self._in_compiled_call()
+            and (watched := self._watched) is not None
+        ):
             with self.contained():
                 if self._stepped_in_graph:  # which optimizer it was is not known
                     self._stepped_in_graph = False
@@ -249,13 +258,16 @@ class StepFollower:
                 self._end_step_if_over()
         return result
 
+    def _is_training_thread(self) -> bool:
+        return self._thread in (None, threading.get_ident())
+
     def _in_compiled_call(self) -> bool:
-        return any(compiled for _, compiled in list(self._pauses.values()))
+        return (threading.get_ident(), True) in list(self._pauses.values())
 
     def _forget_interrupted_pauses(self) -> None:
         """Ctrl-C can cut even a `finally` short."""
         if own := {key for key, (thread, _) in list(self._pauses.items()) if thread == threading.get_ident()}:
-            code = self._paused.__code__
+            code = self.paused.__code__
             for key in own - {id(frame) for frame, _ in traceback.walk_stack(None) if frame.f_code is code}:
                 del self._pauses[key]
 

@@ -66,6 +66,7 @@ KNOWN = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", zoo.MOE + zoo.DENSE)
 def test_no_false_alarm(name):
     model = zoo.build(name).eval()
