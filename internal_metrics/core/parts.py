@@ -87,7 +87,8 @@ class Parts:
         self._undo.append(self.capture.detach)
         self.capture.attach()
         if rank == 0 and not self.exchange.failure:
-            print(start_line(layers, config, group), file=sys.stderr)
+            with Guard():  # stderr may be closed
+                print(start_line(layers, config, group), file=sys.stderr)
 
     def reduce_table(self) -> bool:
         """Have the steps since the last sample reduced and judged. False unless the other ranks ask for that too."""

@@ -209,6 +209,7 @@ class Run:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from a state whose step and format have been checked."""
         self.finish_pending()
+        self.exchange.resumes += state["step"] < self.state.done
         self.count.restart(state["step"], digest(state.get("alerts")))
         if not self.is_live:
             self.parts.last_state = {key: value for key, value in state.items() if key not in ("format", "step")}

@@ -57,7 +57,9 @@ class Worker:
                 continue
             pending[0].finished.acquire(timeout=_LOOK_SECONDS)
             since, patience = self._exchange.waiting_since, max([at_least, *(job.patience for job in list(pending))])
-            if since is not None and not self._exchange.failure and time.monotonic() - max(began, since) > patience:
+            if since is not None and self._exchange.failure:
+                self._exchange.hang_up()  # again, in case Ctrl-C cut that short
+            elif since is not None and time.monotonic() - max(began, since) > patience:
                 for job in pending:
                     job.patience = 0.0
                 return False

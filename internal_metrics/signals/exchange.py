@@ -101,6 +101,7 @@ class Exchange:
     Attributes:
         failure: Why the ranks can exchange nothing more.
         has_stepped: For the owner to set. One that has stepped without the others being there was this rank's own.
+        resumes: For the owner to count. After each, a step's number may come again.
         lines: The lines of the program on which the ranks built their monitors.
         waiting_since: While our thread waits for other ranks, the `time.monotonic()` at which it began to.
     """
@@ -114,7 +115,7 @@ class Exchange:
         self._tree: Tree | None = None
         self._store: Any = None
         self._session = ""
-        self.has_stepped = False
+        self.has_stepped, self.resumes = False, 0
         self.lines: set[str] = set()
 
     def prepare(self, name: str) -> None:
@@ -191,7 +192,8 @@ class Exchange:
         """
         if not self._session:
             return latest
-        return int(self._store.compare_set(f"internal_metrics/acts/{self._session}/{step}", "", str(latest)))
+        key = f"internal_metrics/acts/{self._session}/{self.resumes}/{step}"
+        return int(self._store.compare_set(key, "", str(latest)))
 
     def fail(self, reason: str) -> None:
         """Stop for good, from any thread. The other ranks learn of it at once."""

@@ -24,6 +24,7 @@ _DIAL_SECONDS = 1.5
 _GREETING_SECONDS = 10.0  # the other side's thread may have to wait for the GIL
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.01, 1.0
 _TOKEN_BYTES = 16
+_OFFERING = threading.Lock()  # a tree that has hung up must not write over the offer of the one that takes its name
 
 
 class Broken(Exception):
@@ -96,7 +97,10 @@ class Tree:
         problems: dict[int, str] = {}
         with socket.create_server((chosen or "", 0), family=family, dualstack_ipv6=both) as listener:
             self._sockets.append(listener)
-            self._store.set(key, json.dumps([secrets.hex(), listener.getsockname()[1], addresses]))
+            offer = json.dumps([secrets.hex(), listener.getsockname()[1], addresses])
+            with _OFFERING:
+                self._pause(0)
+                self._store.set(key, offer)
             try:
                 pause = 10 * _SHORTEST_PAUSE
                 while missing := [n for n in self._child_ranks if n not in self._children and n not in problems]:
@@ -108,7 +112,7 @@ class Tree:
                         pause = min(1.5 * pause, _LONGEST_PAUSE)
                         problems |= self._complaints(secrets, missing)
             finally:
-                self._store.set(key, "[]")
+                self._store.compare_set(key, offer, "[]")
         return list(problems.values())
 
     def _greet(self, link: socket.socket, secrets: bytes, missing: list[int]) -> None:
