@@ -161,9 +161,14 @@ def by_name(names: tuple[str, ...], args: Sequence[Any], kwargs: dict[str, Any])
 
 
 def batch_inputs(
-    names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any], training: bool, in_tower: bool
+    names: tuple[str, ...],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    training: bool,
+    in_tower: bool,
+    channels: int = 0,
 ) -> BatchInputs:
-    """Pick the batch out of a forward's arguments. Dynamo traces this."""
+    """Pick the batch out of a forward's arguments. Dynamo traces this. A signal with `channels` has no tokens."""
     given = by_name(names, args, kwargs)
     first = args[0] if args else given.get(names[0]) if names else None
     if isinstance(first, Mapping):
@@ -181,7 +186,8 @@ def batch_inputs(
     if tokens is not None and not tokens.is_nested:
         shape = tokens.shape[:-1] if tokens.is_floating_point() else tokens.shape
         are_tokens = are_tokens or not tokens.is_floating_point()
-        if len(shape) == 2 or (len(shape) == 1 and are_tokens):
+        is_signal = channels > 0 and not are_tokens and len(shape) == 2 and shape[1] == channels
+        if (len(shape) == 2 and not is_signal) or (len(shape) == 1 and are_tokens):
             rows, length = shape if len(shape) == 2 else (1, shape[0])
     mask, padding, other_mask, labels, positions, boundaries = [
         found.get(role) for role in ("mask", "padding", "other_mask", "labels", "positions", "boundaries")

@@ -53,6 +53,7 @@ class _Thread(threading.local):
         self.watch: Any = None  # the innermost open `Watch`
         self.lifted: list[tuple[object, Any]] = []  # watches that a `FastPathSite` has closed for a while
         self.latest_batch: Batch | None = None
+        self.input_shape: tuple[int, ...] | None = None  # of the latest eager call of the whole model
         self.is_worker = False  # whether DataParallel or the loop has given this thread a part of the step
 
 
@@ -87,6 +88,8 @@ class Channel:
         """Whether one has ever been captured in a CUDA graph."""
         self.overhear: Callable[[Any, Any, Batch | None, bool], None] | None = None
         """Gets (site, message, batch, training) for every message of a step, also those that are then dropped."""
+        self.before_next_forward: Callable[[], None] | None = None
+        """Called once, if another eager training forward of this step begins."""
         self._numbers = itertools.count(1)
 
     def admits(self, module: nn.Module | None = None) -> bool:
@@ -119,6 +122,7 @@ class Channel:
     def reset(self) -> None:
         """The step is over."""
         self.saw_forward = self.saw_other_thread = False
+        self.before_next_forward = None
         self.batches.clear()
         self.probes.clear()
         self.later_parts.clear()

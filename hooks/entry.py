@@ -1,16 +1,20 @@
 """The hooks where a batch enters the model."""
 
+import math
+import sys
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from ..compat.autograd import in_backward
 from ..compat.dispatch import tree_leaves
 from . import events
 from .batch import OTHER_MODALITY, Batch, BatchInputs, batch_inputs, open_batch, parameter_names
 from .blocks import first_float
 from .channel import Channel
 from .cuda_graphs import is_capturing
+from .discovery.kinds import input_channels
 from .gradient_probes import probe_gradients, probe_slopes
 from .site import Site
 from .stated_batch import batch_reader
@@ -44,12 +48,15 @@ class EntrySite(Site):
         super().__init__(channel, "")  # without the batch, no layer can be measured
         self.parameters, self.reader = parameter_names(module), batch_reader(module)
         self.part, self.takes_labels = part, part == last_part
-        self.media = bool(OTHER_MODALITY.search(name))
+        self.media, self.channels = bool(OTHER_MODALITY.search(name)), input_channels(module)
         self.probe_output, self.is_whole_model = probe_output, not name
 
     def before(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """The forward pre-hook."""
         thread = self.channel.thread
+        self.channel.state.model_was_called = True
+        if not torch.compiler.is_dynamo_compiling() and not thread.entered and self._is_training(module):
+            self._before_training(args, kwargs)
         thread.entered.append((self, thread.handle))
         if not torch.compiler.is_dynamo_compiling() and module.training and is_capturing():
             self.channel.saw_capture |= torch.is_grad_enabled()
@@ -59,7 +66,7 @@ class EntrySite(Site):
             training = module.training or self.channel.root.training  # Lightning leaves an inner model as it was loaded
             if self.reader is not None:
                 args, kwargs = (), self.reader(module, args, kwargs)
-            handle = self.emit(batch_inputs(self.parameters, args, kwargs, training, self.media))
+            handle = self.emit(batch_inputs(self.parameters, args, kwargs, training, self.media, self.channels))
             thread.handle = thread.handle if handle is None else handle
 
     def after(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
@@ -67,7 +74,10 @@ class EntrySite(Site):
         if not thread.entered or thread.entered[-1][0] is not self:
             return
         tracing = torch.compiler.is_dynamo_compiling()
-        if len(thread.entered) == 1 and not self.is_idle(module):
+        if not tracing and output is None and len(thread.entered) == 1 and (error := sys.exc_info()[1]):
+            if self._is_training(module):
+                self.channel.observer.observe(events.RaisedEvent("", error))
+        elif len(thread.entered) == 1 and not self.is_idle(module):
             tensors = [] if tracing else [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
             self.emit(ModelOutput(tensors, *_loss_in(output)))
         if self.probe_output and not tracing and not self.is_idle(module):
@@ -88,6 +98,17 @@ class EntrySite(Site):
             self.channel.observer.observe(events.LossEvent("", sent.loss.clone(), "model"))
         return None
 
+    def _is_training(self, module: nn.Module) -> bool:
+        return self.channel.state.measuring and module.training and torch.is_grad_enabled() and not in_backward()
+
+    def _before_training(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        channel = self.channel
+        callback, channel.before_next_forward = channel.before_next_forward, None
+        if callback is not None:
+            callback()
+        given = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and not value.is_nested)
+        channel.thread.input_shape = max((tuple(value.shape) for value in given), key=math.prod, default=None)
+
     def _enter(self, inputs: BatchInputs, outer: Batch | None) -> Tensor:
         channel = self.channel
         earlier = channel.later_parts[self.part] if self.part else channel.micro_batches
@@ -99,7 +120,9 @@ class EntrySite(Site):
             channel.micro_batches += 1
             samples = inputs.samples if batch.shape is None else batch.shape[0]
             samples = samples if channel.probes.knows_rows(batch) else 0
-            channel.observer.observe(events.MicroBatchEvent("", batch, samples, inputs.token_ids))
+            has_tokens = inputs.are_tokens and batch.shape is not None
+            shape = batch.shape if has_tokens else channel.thread.input_shape or batch.shape
+            channel.observer.observe(events.MicroBatchEvent("", batch, samples, inputs.token_ids, shape))
         has_labels = self.takes_labels and batch.labels is not None
         if batch.is_training and has_labels and (outer is None or outer.labels is None):
             channel.observer.observe(events.LabelsEvent("", batch))

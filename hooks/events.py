@@ -1,10 +1,11 @@
 """What the hooks tell their observer. Tensors are this rank's, and belong to the model: never change or keep one."""
 
 from collections.abc import Callable, Collection
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
+from ..compat.loss_graph import Root
 from .batch import Batch
 from .module_call import ModuleCall
 from .types import AttnOutput, AttnShape, RouterOutput
@@ -121,6 +122,27 @@ class MicroBatchEvent(NamedTuple):
     batch: Batch
     samples: int
     token_ids: Tensor | None
+    shape: tuple[int, ...] | None = None
+    """Of the model's input."""
+
+
+class RaisedEvent(NamedTuple):
+    """A training forward pass has raised. The loop may catch that, and try again."""
+
+    layer: str
+    error: BaseException
+
+
+class BackwardEvent(NamedTuple):
+    """A backward pass of the model has ended. Sent on every step. This one may be kept."""
+
+    layer: str
+    root: Root | None
+    """None if it was not read."""
+    forwards: int
+    """How many training forward passes the step has had."""
+    node: Any
+    """The autograd node from which it began."""
 
 
 class LossEvent(NamedTuple):
@@ -153,6 +175,8 @@ Event = (
     | ProbesEvent
     | LossEvent
     | OutputEvent
+    | RaisedEvent
+    | BackwardEvent
 )
 FORWARD_EVENTS = (MicroBatchEvent, BatchEvent, LabelsEvent, AttentionEvent, RouterEvent, ExpertsEvent, BlockEvent)
 """Those that are missing if a forward pass cannot be read at all."""

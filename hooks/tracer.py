@@ -27,6 +27,7 @@ from .batch import UNKNOWN_MASK
 from .blocks import BlockSite
 from .calls import CALLS_ROLE, CallRecorder
 from .channel import Channel
+from .discovery.kinds import has_time_first_layers
 from .discovery.layers import Layers, is_time_first
 from .entry import EntrySite
 from .events import (
@@ -72,7 +73,7 @@ class Tracer:
     def __init__(
         self, layers: Layers, state: StepState, observer: Observer, say: Callable[..., None], adjust_dynamo: bool
     ) -> None:
-        self._any_time_first = any(map(is_time_first, layers.repeated.values()))
+        self._any_time_first = has_time_first_layers(layers.root, layers.repeated.values())
         self.channel = Channel(layers.root, state, observer, say, self._any_time_first)
         self.say, self.adjusts_settings = say, adjust_dynamo
         self._step_patches = Patches(say)

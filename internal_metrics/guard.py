@@ -19,7 +19,7 @@ Scope = Callable[[Exception], object]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 _PACKAGE = os.path.dirname(__file__) + os.sep
-_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+_OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "ALLOC_FAILED", "bad_alloc")
 
 
 def contain(error: Exception, scope: Scope | None = None) -> None:
@@ -27,13 +27,13 @@ def contain(error: Exception, scope: Scope | None = None) -> None:
 
     Code that is hot, or that Dynamo traces, calls this from an `except Exception`. All other code uses `Guard`.
     """
-    if _is_users(error):
+    if is_users(error):
         raise error
     try:
         if scope is not None:
             scope(error)
     except Exception as second:
-        if second is error or _is_users(second):
+        if second is error or is_users(second):
             raise
 
 
@@ -91,9 +91,13 @@ def calling_line() -> str:
 
 def is_transient(error: BaseException) -> bool:
     """Whether the same work may well succeed later: memory ran out, or a disk or a connection failed."""
-    # The CPU's allocator raises a plain RuntimeError, as cuBLAS and cuDNN do.
+    return is_out_of_memory(error) or isinstance(error, OSError)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """On the host or on a device. The CPU's allocator raises a plain RuntimeError, as cuBLAS and cuDNN do."""
     said = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY)
-    return said or type(error).__name__ == "OutOfMemoryError" or isinstance(error, MemoryError | OSError)
+    return said or type(error).__name__ == "OutOfMemoryError" or isinstance(error, MemoryError)
 
 
 def described(error: BaseException) -> str:
@@ -101,8 +105,8 @@ def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def _is_users(error: BaseException) -> bool:
-    """Python runs a signal handler inside whichever function it interrupts, so its exception can surface anywhere."""
+def is_users(error: BaseException) -> bool:
+    """Whether `on_alert` or a signal handler raised it. A handler runs inside whichever function it interrupts."""
     users = {call_user.__code__, *(_code_of(signal.getsignal(number)) for number in signal.valid_signals())}
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     return any(frame.f_code in users for frame in frames) or any(map(_was_called_with, frames[1:], frames))

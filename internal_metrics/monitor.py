@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import multiprocessing.util
 import os
 import re
 import threading
@@ -96,6 +97,8 @@ class Monitor:
         self._on_abandon = weakref.finalize(self, _close_abandoned, run)
         self._on_abandon.atexit = False  # that would come after the trackers' own exit handlers
         _OPEN[run] = atexit.register(functools.partial(_close, run, error=False))
+        if multiprocessing.parent_process() is not None:  # a forked child may end without running `atexit`
+            multiprocessing.util.Finalize(None, _close_all, exitpriority=-1)
         run.set_up(model, optimizer, scaler, mesh, is_last_backward, sinks, metrics, rules)
 
     def __enter__(self) -> "Monitor":
@@ -288,6 +291,11 @@ def _close(run: Run, *, error: bool) -> None:
         atexit.unregister(handler)
     for alert in alerts if callable(run.config.on_alert) else ():
         call_user(run.config.on_alert, alert)  # type: ignore[arg-type]
+
+
+def _close_all() -> None:
+    for handler in list(_OPEN.values()):
+        handler()
 
 
 def _close_abandoned(run: Run) -> None:

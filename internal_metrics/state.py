@@ -29,6 +29,8 @@ class StepState:
         """Whether a sampled step is open."""
         self.thread = threading.get_ident()
         """The one that began the latest step."""
+        self.model_was_called = False
+        """Set by every forward pass, also in evaluation. The watchdog clears it."""
         self.enter(Phase.BETWEEN_STEPS)
 
     def enter(self, phase: Phase) -> None:

@@ -24,7 +24,7 @@ FILES |= {path.relative_to(ROOT): path for path in (ROOT / "hooks").rglob("*.py"
 FILES = {".".join(name.with_suffix("").parts): path for name, path in FILES.items()}
 # A part may import only from the rows above its own.
 LAYERS = [
-    {"guard"},
+    {"guard", "units", "memory"},
     {"extras", "files", "catalog", "steps", "notices", "state"},
     {"compat", "record"},
     {"hooks", "config", "dashboard"},

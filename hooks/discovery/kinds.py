@@ -1,5 +1,6 @@
 """What one module says about itself: its kind, its sizes and the layout of its output."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import nn
@@ -8,6 +9,16 @@ from ...compat.libraries import autotp_group, autotp_output_features
 from .wrappers import class_names, is_megatrons, unadapted
 
 HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "num_query_heads", "nhead", "heads")
+_TAKE_INPUT = (
+    nn.Conv1d,
+    nn.ConvTranspose1d,
+    nn.BatchNorm1d,
+    nn.Conv2d,
+    nn.Linear,
+    nn.Embedding,
+    nn.LayerNorm,
+    nn.RNNBase,
+)
 _SINKS = ("sinks", "sink", "attn_sink")
 
 
@@ -43,4 +54,21 @@ def is_time_first(block: nn.Module) -> bool:
     """Whether its output is [length, rows, features], as in Megatron, and by default in torch's own layers."""
     if isinstance(block, nn.TransformerEncoderLayer | nn.TransformerDecoderLayer):
         return not block.self_attn.batch_first
+    if isinstance(block, nn.RNNBase):
+        return not block.batch_first
     return is_megatrons(block) and not is_embedding(block)
+
+
+def has_time_first_layers(model: nn.Module, blocks: Iterable[nn.Module]) -> bool:
+    """Whether the model's input may be [length, rows]."""
+    recurrent = (module for module in model.modules() if isinstance(module, nn.RNNBase))
+    return any(map(is_time_first, (*blocks, *recurrent)))
+
+
+def input_channels(module: nn.Module) -> int:
+    """If the module's first layer takes [rows, channels, positions], the number of channels. Otherwise 0."""
+    layers = (part for part in module.modules() if isinstance(part, _TAKE_INPUT))
+    first = next(layers, None)
+    if isinstance(first, nn.Conv1d | nn.ConvTranspose1d):
+        return first.in_channels
+    return first.num_features if isinstance(first, nn.BatchNorm1d) else 0

@@ -1,4 +1,4 @@
-"""Walk a model as if DDP, FSDP, DeepSpeed, `torch.compile`, checkpointing and PEFT had not wrapped it."""
+"""Walk a model as if DDP, FSDP, DeepSpeed, Fabric, `torch.compile`, checkpointing and PEFT had not wrapped it."""
 
 from collections.abc import Iterator, Sequence
 
@@ -9,6 +9,7 @@ _WRAPPED_CHILD = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
     "DeepSpeedEngine": "module",
+    "_FabricModule": "_forward_module",
     "OptimizedModule": "_orig_mod",
     "FullyShardedDataParallel": "_fsdp_wrapped_module",
     "ActivationWrapper": "_checkpoint_wrapped_module",

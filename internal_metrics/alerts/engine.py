@@ -54,6 +54,8 @@ class AlertEngine:
         self._awaits_first_step, self._resumed_with = False, 0
         self._families_read: set[tuple[str, str]] = set()
         self._last_read: dict[str, list[str]] = {}
+        self.failed: dict[str, int] = {}
+        """The rules that are disabled, with the step at which each failed."""
         self._problems: deque[tuple[str, BaseException | None]] = deque()
 
     def check(self, record: StepRecord, facts: StepFacts) -> list[Alert]:
@@ -134,7 +136,7 @@ class AlertEngine:
             for kind, episodes in state["episodes"].items()
             if kind != "grad_spike"
         }
-        self._age, self._awaits_first_step = 0, True
+        self._age, self._awaits_first_step = 0, not state.get("same_weights")
 
     def _run(self, record: StepRecord, facts: StepFacts, *, is_end: bool) -> tuple[list[Alert], list[Alert]]:
         """Run the every-step rules, and then the sampled ones. The end has no sample, but may have a NaN."""
@@ -185,6 +187,7 @@ class AlertEngine:
         except (Exception, SystemExit) as error:
             for rule in rules:
                 del self._rules[rule.kind]
+                self.failed[rule.kind] = step
             message = (
                 f"the rule {'/'.join(rule.kind for rule in rules)} failed at step {step} ({type(error).__name__}: "
                 f"{error}) and is disabled. Training and the other rules go on; strict=True raises instead."

@@ -22,6 +22,10 @@ class StepFacts:
     """Experts chosen per token, by router."""
     steps: Sequence[Step] = ()
     """Every step since the record before, in order."""
+    outside_blocks: Sequence[str] = ()
+    """The layers that hold the remaining parameters, such as a final norm or a mask token."""
+    is_split: bool = False
+    """Whether the ranks hold slices of some weights, in a way that no mesh states."""
 
 
 class Sample:

@@ -1,6 +1,7 @@
 """What the metrics behind the flag `checks` share."""
 
 from collections.abc import Iterable, Iterator
+from typing import ClassVar
 
 from ..metrics.base import BaseMetric
 
@@ -8,7 +9,7 @@ from ..metrics.base import BaseMetric
 class Check(BaseMetric):
     """Measures for rules, and hands them facts with `Step.add_fact`. `coverage()` lists `checks/<kind>` for each."""
 
-    flags = ("checks",)
+    flags: ClassVar[tuple[str, ...]] = ("checks",)
 
     def kinds(self) -> Iterable[str]:
         """The kinds of alert that it serves. It leaves out those whose fault this run cannot have."""

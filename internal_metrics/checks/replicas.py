@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..compat.libraries import has_communication_hook
+from ..engines.megatron import is_marked_as_cut
 from ..engines.shards import Shard
 from ..metrics.base import Context, Totals, Values
 from ..parameters.sample import WIDTH
@@ -63,6 +64,8 @@ class ReplicaCheck(Check):
         stats = totals.layers.get("", {})
         found = [one for stage, named in self._stages.items() for one in _copies(named, stats.get(stage, []))]
         self._reason = None if found else _NO_COPIES
+        if self.topology.may_be_split:  # Megatron marks its weights also on one rank, and then they are copies
+            totals.facts["is_split"] = any(one.may_be_split and one.difference > 0 for one in found)
         if found and totals.steps:
             # One rank is the odd one out if it alone has one extreme, and all others have the other.
             ties, others = stats.get("checksum ties", []), self.topology.world - 1
@@ -85,7 +88,10 @@ class ReplicaCheck(Check):
             is_readable and _has_copies(shard) for shard, is_readable in zip(firsts, sample.is_readable, strict=True)
         ]
         is_cut_by_hand = topology.tensor.size > 1 and all(shard.whole for shard in firsts)
-        may_be_split = [is_cut_by_hand or group.named.is_routed for group in sample.groups]
+        may_be_split = [
+            is_cut_by_hand or group.named.is_routed or (topology.may_be_split and is_marked_as_cut(shard.parameter))
+            for group, shard in zip(sample.groups, firsts, strict=True)
+        ]
         everywhere = [
             shard.copies == topology.world and not split for shard, split in zip(firsts, may_be_split, strict=True)
         ]

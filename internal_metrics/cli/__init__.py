@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import traceback
 from collections.abc import Iterable
 
 import typer
@@ -25,11 +26,15 @@ def build_app(names: Iterable[str] = COMMANDS) -> typer.Typer:
 
 
 def main() -> None:
-    """Run the command line. Bad input ends with its message and status 2, not a traceback."""
+    """Run the command line. Bad input ends with its message and status 2. Status 1 is kept for a command's answer."""
     named = [name for name in sys.argv[1:2] if name in COMMANDS]  # the others would import torch for nothing
     try:
         build_app(named or COMMANDS)(prog_name="internal-metrics")
     except (ValueError, OSError, ImportError) as error:
         message = "".join(char if char.isprintable() or char == "\n" else ascii(char)[1:-1] for char in str(error))
         print(f"error: {message}", file=sys.stderr)
+        sys.exit(2)
+    except Exception:
+        traceback.print_exc()
+        print("error: internal-metrics has failed. This says nothing about the run.", file=sys.stderr)
         sys.exit(2)

@@ -17,7 +17,7 @@ def command(
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep up with a live run, until Ctrl-C.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON; with --follow, a line at each change.")] = False,
 ) -> None:
-    """Print a run's verdict, its alerts and a few small curves. Exit status 1 if it has an alert."""
+    """Print a run's verdict, its alerts and a few small curves. Exit status 1 if it has an alert, or has died."""
     if follow:
         follower = Follower(run, Screen(), as_json=as_json)
         follower.run()

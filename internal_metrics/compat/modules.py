@@ -3,7 +3,7 @@
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
-from types import MethodType
+from types import FrameType, MethodType
 from typing import Any
 
 from torch import nn
@@ -50,6 +50,12 @@ def run_hook_last(module: nn.Module, key: int) -> None:
 def has_other_hooks(module: nn.Module) -> bool:
     """Whether it has a forward hook or pre-hook that is not a monitor's."""
     return any(key >= 0 for key in (*module._forward_hooks, *module._forward_pre_hooks))
+
+
+def module_being_called(frame: FrameType) -> nn.Module | None:
+    """The module, if this is the frame from which torch calls its hooks and its forward."""
+    is_call = frame.f_code.co_name == "_call_impl" and frame.f_globals.get("__name__") == nn.Module.__module__
+    return frame.f_locals.get("self") if is_call else None
 
 
 def is_replica(module: nn.Module | None) -> bool:

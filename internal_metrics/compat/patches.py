@@ -86,9 +86,10 @@ class Patch(Row, enum.Enum):
     BACKWARD = (
         "torch.autograd",
         "backward",
-        "In a step, after the gradients are read",
-        "a further backward pass that bypasses the model's output is missed",
+        _ATTACHED,
+        "the loss is not taken from a backward pass, and a pass that bypasses the model's output is missed",
     )
+    EXIT = ("sys", "exit", f"{_ATTACHED}, with a run file", "a script that exits with an error may be called finished")
     PYTHON_KERNEL = (
         "flash_attn.cute, transformer_engine",
         "",
@@ -161,6 +162,12 @@ class Patch(Row, enum.Enum):
     SCALER = ("torch.amp:GradScaler", "__init__ step", _RUN, "a plain loop's gradients keep the loss scale")
     COMPILED_FUNCTION = ("torch", "compile", _RUN, "steps inside a compiled function are missed")
     EXPORT = ("torch.export", "export", _RUN, "a strict export between two steps fails")
+    SAVE = ("torch.serialization", "save", _RUN, "a plain loop's checkpoints are not noted")
+    LOAD = ("torch.serialization", "load", _RUN, "a resume is known only by the optimizer's count of steps")
+    OPTIMIZER_STATE = ("torch.optim:Optimizer", "load_state_dict", _RUN, "a resume of SGD starts a new run")
+    TENSORBOARD = ("torch.utils.tensorboard, tensorboardX", "__init__", _RUN, "the script's TensorBoard gets no tags")
+    CHILD = ("multiprocessing.process:BaseProcess", "run", _RUN, "a child process that raises may be called finished")
+    TASK = ("multiprocessing.queues:SimpleQueue", "put", _RUN, "a trial in a pool of processes may be called killed")
     LAST_COLLECTIVE = ("torch.distributed", "destroy_process_group", _RUN, "the run ends only with the process")
     ENGINE_STEP = ("deepspeed:DeepSpeedEngine", "train_batch step", _RUN, _NO_LOOP)
     TRAINER_BEGINS = (

@@ -1,12 +1,14 @@
 """Turn the ranks' totals into a record and steps, and say why a tag is absent. This runs off the training thread."""
 
 import functools
+import re
 from collections import defaultdict
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
 from ..alerts import StepFacts
 from ..catalog import Catalog
+from ..engines.topology import UNSTATED_SPLIT
 from ..guard import Guard
 from ..metrics.base import BaseMetric, Totals, TrainingFacts
 from ..record import StepRecord
@@ -18,6 +20,12 @@ from .failures import Place
 from .metric_set import GAP, MetricSet
 
 ELSEWHERE = "another rank could not measure it; see that rank's coverage()"
+
+_NEED_THE_SPLIT = re.compile(
+    r"tokens/(?!padding)|throughput/(tokens|samples|tflops|mfu)|(grad|weight)_|\w+_by_head/|expert_load"
+    r"|(change|update)_ratio/"
+)
+"""The tags whose value depends on which ranks share their tokens, and which their weights."""
 
 
 class Handover(NamedTuple):
@@ -38,8 +46,10 @@ class Handover(NamedTuple):
 class Assembler:
     """Calls each metric's `read_step` and `compute`, and contains their failures."""
 
-    def __init__(self, catalog: Catalog) -> None:
-        self._catalog = catalog
+    def __init__(self, catalog: Catalog, may_be_split: bool = False) -> None:
+        self._catalog, self._may_be_split = catalog, may_be_split
+        self.is_split = False
+        """As `StepFacts.is_split`, for the latest record."""
         self._gaps: set[tuple[str, str]] = set()  # the metrics and layers that the last record lacks on some rank
 
     def assemble(
@@ -66,8 +76,19 @@ class Assembler:
                 else:
                     record["scalars"][tag] = value
         self._gaps = {(key.metric, key.layer) for key in signals if key.name == GAP}
+        facts["is_split"] = self.is_split = facts.get("is_split", self._may_be_split)
+        for tags in (record["scalars"], record["vectors"]) if self.is_split else ():
+            for tag in list(filter(_NEED_THE_SPLIT.match, tags)):
+                del tags[tag]
+        self.drop_unknown(steps)
         record["scalars"].update(self._catalog.summaries(record["scalars"]))
         return record, step_facts(handover, steps, **facts)
+
+    def drop_unknown(self, steps: list[Step]) -> list[Step]:
+        """Take out of the history what `is_split` makes unknown."""
+        for step in steps if self.is_split else ():
+            step.history = {name: value for name, value in step.history.items() if name not in ("tokens", "grad_norm")}
+        return steps
 
     def reasons(
         self, metrics: MetricSet, present: Container[str], unreadable: Mapping[Place, str]
@@ -83,6 +104,8 @@ class Assembler:
         self, metrics: MetricSet, unreadable: Mapping[Place, str], metric: BaseMetric, tag: str, layer: str
     ) -> str | None:
         """Why the last record lacks a tag."""
+        if self.is_split and _NEED_THE_SPLIT.match(tag):
+            return UNSTATED_SPLIT
         is_elsewhere = not self._gaps.isdisjoint({(metric.name, layer), (metric.name, "")})
         own = metrics.failures.reason(metric, layer) or unreadable.get((metric, layer)) or unreadable.get((metric, ""))
         return own or (ELSEWHERE if is_elsewhere else metric.why_absent(tag, layer))

@@ -20,6 +20,7 @@ from ..signals.exchange import Label
 from ..signals.reduction import Reduced
 from .assembler import Handover
 from .collector import Collector
+from .passes import Passes
 
 _REPLAYED = "a step trained without a forward pass that the hooks saw, as when a CUDA graph is replayed"
 
@@ -33,6 +34,7 @@ class Capture:
         self.tracer = self._new_tracer()
         self._is_attached = self.saw_forward = self._ever_saw_forward = self._watches_graphs = False
         self.clock_was_restarted = False
+        self.passes = Passes(collector, lambda: self.tracer.channel, self._begin_anew)
 
     def attach(self) -> None:
         """Put the hooks on the model."""
@@ -71,6 +73,7 @@ class Capture:
         """After the optimizer."""
         try:
             self.tracer.flush_probes()
+            self.passes.end_step()
             self.tracer.count_batches()
             self._check_replays()
             self.saw_forward = self.tracer.channel.saw_forward
@@ -103,7 +106,12 @@ class Capture:
         """After `detach`, and when our thread has ended."""
         vars(self.collector.context.training).clear()
         self.collector.let_go()
+        vars(self.passes).clear()
         vars(self).clear()
+
+    def _begin_anew(self) -> None:
+        self.release()
+        self.begin_step()
 
     def _new_tracer(self) -> Tracer:
         context = self.collector.context

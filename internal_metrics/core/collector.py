@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..compat.dispatch import run_unobserved
 from ..config import MetricsConfig
+from ..engines.rates import RateColumns, Rates
 from ..engines.topology import Topology
 from ..engines.training import Training
 from ..guard import Guard, contain
@@ -26,6 +27,7 @@ from ..signals.reduction import Reduced, Reducer
 from ..signals.statistics import Stats
 from ..signals.table import Packed, StepTable
 from ..state import Phase, StepState
+from .crash import Crashes
 from .metric_set import GAP, HANDLERS, MetricSet
 from .saved_rows import RecentRows
 
@@ -65,6 +67,11 @@ class Collector:
         self.trained = False
         """Whether the last sampled step had gradients or an update."""
         self._attention_seen: set[str] = set()
+        self.crashes, self._rate_columns = Crashes(layers.root, training, state), RateColumns()
+        self.on_raise: Callable[[BaseException], None] = lambda error: None
+        """Called when a training forward pass has raised."""
+        self.has_loss = False
+        """Whether the model or the user has given one in this step."""
 
     def layout_digest(self) -> int:
         """The same on ranks that can reduce their signals together."""
@@ -117,6 +124,7 @@ class Collector:
         """Before the step's first forward pass."""
         context, metrics, sampled = self.context, self.metrics, self.context.sampled
         context.table.begin(context.step)
+        self.has_loss = False
         metrics.failures.begin_step(context.step, sampled)
         context.training.begin_step()
         if sampled:
@@ -138,8 +146,13 @@ class Collector:
             self._for_gradients(self.context.training.model_returned, event.outputs, self.context.parameters.tensors)
         elif isinstance(event, events.AttentionEvent):
             self._attention_seen.add(event.layer)
+        elif isinstance(event, events.LossEvent):
+            self.has_loss = True
+        elif isinstance(event, events.RaisedEvent):
+            self.on_raise(event.error)
         elif isinstance(event, events.MicroBatchEvent):
             self.context.state.enter(Phase.PASSES)
+            self.crashes.note_batch(event.shape)
             if self._recent_rows is not None:
                 self._recent_rows.keep(self.context.step, event)
         for metric in metrics.running(metrics.listening(type(event), event.layer)):
@@ -200,7 +213,7 @@ class Collector:
         for metric in self.metrics.running(self.metrics.all):
             self.metrics.guard(metric, "", metric.end_step)
         self.release()
-        self.commit_row(context.training.learning_rate)
+        self.commit_row(context.training.group_rates)
 
     def skip_step(self, reason: str, *, trained: bool) -> None:
         """In place of `end_step`: this rank has nothing of the step, so no rank will report it."""
@@ -214,16 +227,16 @@ class Collector:
             metrics.mark_gap(metric, "")
             if trained:
                 metric.lost_events()
-        self.commit_row(None, metrics.table_names)
+        self.commit_row([], metrics.table_names)
 
     @_unobserved
-    def commit_row(self, learning_rate: Tensor | float | None, incomplete: Iterable[BaseMetric] = ()) -> None:
+    def commit_row(self, rates: Rates, incomplete: Iterable[BaseMetric] = ()) -> None:
         """Add what is known of the step to the table."""
         disabled = self.metrics.failures.disabled
         failed = [metric for metric in self.metrics.table_names if (metric, "") in disabled] if disabled else []
         for metric in (*incomplete, *failed):
             self.context.table.put(f"{metric.name}/{GAP}", 1)
-        self.context.table.commit(learning_rate)
+        self.context.table.commit(self._rate_columns(rates))
 
     @_unobserved
     def reduce(self) -> Reduced:

@@ -52,18 +52,20 @@ def layer_names(layers: Layers, tagged: Iterable[str] = ()) -> LayerNames:
 class Description:
     """It is taken as late as the header allows, since users freeze and cast layers after building the monitor."""
 
-    def __init__(self, collector: Collector, sinks: SinkGroup, names_of_all_stages: LayerNames) -> None:
+    def __init__(
+        self, collector: Collector, sinks: SinkGroup, names_of_all_stages: LayerNames, attempt: dict[str, Any]
+    ) -> None:
         self._collector, self._sinks, self._names_of_all_stages = collector, sinks, names_of_all_stages
-        self._was_given = False
+        self._attempt, self._was_given = attempt, False
 
-    def give(self) -> None:
+    def give(self, *, for_now: bool = False) -> None:
         """Describe the run as it is now, for the run file's next header."""
-        self._was_given, context = True, self._collector.context
+        self._was_given, context = not for_now, self._collector.context
         if self._sinks.has_run_file:
             tagged = (layer for metric in self._collector.metrics.all for _, layer in metric.tags() if layer != "total")
             is_pipeline = context.topology.pipeline.size > 1
             names = self._names_of_all_stages if is_pipeline else layer_names(context.layers, tagged)
-            self._sinks.use_description(run_unobserved(_describe, context, names))
+            self._sinks.use_description(run_unobserved(_describe, context, names) | {"attempt": self._attempt})
 
     def give_once(self) -> None:
         """Before anything that may write the first header."""
@@ -76,7 +78,7 @@ def _describe(context: Context, names: LayerNames) -> dict[str, Any]:
     root, topology = _bare(context.layers.root), context.topology
     shards = [member.shard for member in context.parameters.everything()]
     size = model_size(root, shards, topology, shown=context.training.topology(mesh={}))
-    model = {"class": _class_name(root), **_name(root), **size, "ranks": topology.world, **names._asdict()}
+    model = {"class": class_name(root), **_name(root), **size, "ranks": topology.world, **names._asdict()}
     return {"model": model, "settings": _settings(context.config), "versions": _versions()}
 
 
@@ -85,9 +87,9 @@ def _bare(root: nn.Module) -> Any:
     return part.module if "Float16Module" in class_names(part) else part  # Megatron's wrapper for half precision
 
 
-def _class_name(root: nn.Module) -> str:
-    """`fully_shard` gives a module a new class, which derives from `FSDPModule` and its own."""
-    names = class_names(root)
+def class_name(model: nn.Module) -> str:
+    """Without wrappers. `fully_shard` gives a module a new class, which derives from `FSDPModule` and its own."""
+    names = class_names(_bare(model))
     return names[names.index("FSDPModule") + 1] if "FSDPModule" in names else names[0]
 
 

@@ -37,6 +37,10 @@ class Failures:
         known = (self.disabled, self._paused, self.unreadable)
         return next(filter(None, (each.get((metric, place)) for place in (layer, "") for each in known)), None)
 
+    def for_good(self) -> list[Place]:
+        """Those that will not be tried again."""
+        return [place for place in list(self.disabled) if place not in self._retry_at]
+
     def has_warned_of(self, metric: BaseMetric) -> bool:
         """Whether a metric has failed somewhere, so that its missing values need no further warning."""
         return any(failed is metric for failed, _ in (*self.disabled, *self._paused))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..compat.dispatch import run_unobserved
 from ..hooks.channel import local
+from ..steps.memory import COLUMNS
 
 
 def as_number(value: Any) -> Tensor | float | None:
@@ -57,7 +58,10 @@ class LoggedNames:
 
     def from_trainer(self, values: Mapping[str, Any]) -> dict[str, Tensor | float]:
         """Those of a trainer's numbers that add to ours and the user's."""
-        further = {name: as_number(value) for name, value in values.items() if name not in self._own_names}
+        further = {name: as_number(value) for name, value in values.items() if not self._is_own(name)}
         numbers = {str(name): number for name, number in further.items() if number is not None}
         self._trainer_names.update(numbers)
         return numbers
+
+    def _is_own(self, name: str) -> bool:
+        return name in self._own_names or name in COLUMNS

@@ -7,6 +7,7 @@ from typing import Any
 from ..checks.carry_over import CarryOverCheck
 from ..checks.inputs import Digests, Labels
 from ..checks.learning import LearningCheck
+from ..checks.memory import MemoryUse
 from ..checks.moments import MomentsCheck
 from ..checks.pace import RankPace
 from ..checks.packing import PackedDocuments
@@ -60,6 +61,7 @@ METRICS: list[type[BaseMetric]] = [
     PackedDocuments,
     Ranges,
     ReplicaCheck,
+    MemoryUse,
 ]
 """The built-in metrics and checks. Each may read the tags of those before it."""
 HANDLERS: dict[type, str] = {
@@ -75,6 +77,8 @@ HANDLERS: dict[type, str] = {
     events.ProbesEvent: "on_probes",
     events.LossEvent: "on_loss",
     events.OutputEvent: "on_output",
+    events.BackwardEvent: "on_backward",
+    events.RaisedEvent: "on_raised",
 }
 """A metric gets the events for which it has a method. Only those that some metric gets are captured."""
 GAP = "(gap)"

@@ -11,12 +11,14 @@ from torch import nn
 from ..alerts import RuleFunction
 from ..compat.private import Needs, Unsupported, why_off
 from ..config import MetricsConfig
+from ..engines.topology import UNSTATED_SPLIT
 from ..engines.training import Training
 from ..guard import Guard, Scope, described
 from ..hooks.discovery.layers import find_layers
 from ..metrics.custom import Metric, catalog_of
 from ..notices import Notices
 from ..record import Alert, Sink
+from ..runfile.unchecked import LOSS, MONITOR, NO_LOSS
 from ..signals.exchange import BETWEEN_SAMPLES, Exchange, Label, digest
 from ..sinks.group import SinkGroup
 from ..state import StepState
@@ -24,13 +26,14 @@ from .capture import Capture
 from .collector import Collector
 from .description import Description
 from .logged import LoggedNames
+from .outcome import Outcome
 from .publisher import Publisher
 from .ranks import Ranks
 from .recorder import Recorder
 from .side_files import SideFiles
 from .startup import check_layers, start_line
 
-_HOLD_THE_MODEL = ("collector", "capture", "training", "description", "publisher", "side_files")
+_HOLD_THE_MODEL = ("collector", "capture", "training", "description", "publisher", "side_files", "outcome")
 
 
 class Parts:
@@ -43,6 +46,8 @@ class Parts:
         self.last_coverage: dict[str, str | None] = {}
         self.last_state: dict[str, Any] = {}
         """These two are as the metrics left them."""
+        self.unchecked: dict[str, str] = {}
+        """What cannot be judged, for reasons that the parts do not show."""
         self._undo: list[Callable[[], object]] = []  # from the last to the first
 
     def build(
@@ -80,9 +85,13 @@ class Parts:
         written = [sink for sink in sinks if topology.rank == 0 or getattr(sink, "on_any_rank", False)]
         group = SinkGroup(written, strict=config.strict, catalog=catalog, say=say)
         self._undo[1:1] = [group.raise_pending, group.close]
+        crashes, folder = self.collector.crashes, self.side_files.folder
+        self.outcome = Outcome(layers.root, self.state, self.exchange, crashes, group, folder, say)
+        self._undo[1:1] = [self.outcome.close]
+        self.capture.passes.on_raise = self.outcome.note
         self.recorder = Recorder(config, group, topology.rank == 0, catalog, rules, self.side_files.save_rows, say)
         self.publisher = Publisher(config, topology, catalog, self.exchange, self.recorder, say, self.report)
-        self.description = Description(self.collector, group, names_of_all_stages)
+        self.description = Description(self.collector, group, names_of_all_stages, self.outcome.attempt())
         self.names = LoggedNames(catalog.trainer_names)
         self._undo.append(self.capture.detach)
         self.capture.attach()
@@ -112,12 +121,35 @@ class Parts:
             if self.config.strict:
                 raise error
             self.say(f"a record was lost ({described(error)})", "lost record")
+        self.state_unchecked()
         self.recorder.alerts.raise_pending()
         self.recorder.sinks.raise_pending()
+
+    def state_unchecked(self) -> None:
+        """Tell the run file what its verdict cannot rest on."""
+        recorder, reasons = self.recorder, self.unchecked | self.collector.context.unchecked
+        if recorder.latest is not None and not recorder.saw_loss:
+            reasons = {LOSS: NO_LOSS} | reasons
+        if self.publisher.is_split:
+            reasons["mesh"] = f"tokens, gradients and weights, since {UNSTATED_SPLIT}"
+        if not self.training.optimizers:
+            reasons["optimizer"] = "the learning rate and the optimizer, since the monitor was not given optimizer="
+        reasons |= {
+            kind: f"the rule {kind} failed at step {step:,}" for kind, step in dict(recorder.alerts.failed).items()
+        }
+        for metric, _ in self.collector.metrics.failures.for_good():
+            name = ", ".join(metric.enabled_flags) or metric.name
+            reasons[name] = f"a part of {name} failed, and was disabled"
+        self.outcome.state_unchecked(reasons)
 
     def say_if_stopped(self) -> bool:
         """Tell the user, if the ranks can exchange nothing more."""
         if self.exchange.failure:
+            last = self.publisher.read_up_to
+            self.unchecked = {
+                MONITOR: f"the monitor stopped after step {last:,}, since {self.exchange.failure}"
+            } | self.unchecked
+            self.state_unchecked()
             self.say(f"{self.exchange.failure}. The monitor has stopped, and training goes on", "stopped")
         return bool(self.exchange.failure)
 
@@ -145,7 +177,7 @@ class Parts:
         with Guard(lose_last_steps):
             if has_raised_step and not has_stopped:
                 self.collector.context.table.drop_logged()
-                self.collector.commit_row(None)
+                self.collector.commit_row([])
             handover = self.capture.hand_over(None, self.collector.copy_table())
             found, last = self.publisher.finish(handover, self.state.done, error=error)
             alerts += found
@@ -154,6 +186,11 @@ class Parts:
         self.last_state = self.last_state or self.collector.state_dict()
         self.surface_problems()
         return alerts
+
+    def write_end(self) -> None:
+        """After `finish`, whether or not that failed."""
+        self.description.give_once()
+        self.outcome.end()
 
     def tear_down(self) -> None:
         """Undo `build`, as far as it came. After Ctrl-C, another call goes on from there."""

@@ -34,7 +34,7 @@ class Publisher:
         report: Scope,
     ) -> None:
         self._config, self._topology, self._exchange, self._recorder = config, topology, exchange, recorder
-        self._assembler, self._report = Assembler(catalog), report
+        self._assembler, self._report = Assembler(catalog, topology.may_be_split), report
         self.coverage = Coverage(self._assembler, recorder.sinks, config, say, is_pipeline=topology.pipeline.size > 1)
         self.norms, self.lock = NormCheck(say), threading.RLock()
         self.forget(0)
@@ -66,6 +66,11 @@ class Publisher:
                 self.may_act_on = self.may_act_on if merged.is_late else step
             if handover.ran_the_model and self._topology.rank == 0:
                 self.coverage.warn_of_idle_flags(handover, record)
+
+    @property
+    def is_split(self) -> bool:
+        """As `StepFacts.is_split`."""
+        return self._assembler.is_split
 
     @property
     def has_alerts(self) -> bool:
@@ -104,7 +109,7 @@ class Publisher:
             self._recorder.amend(row.number, row.logged)
         new = [row for row in rows if row.number > self.read_up_to]
         self.read_up_to = max([self.read_up_to, *(row.number for row in new[-1:])])
-        return read_steps(handover.metrics, new)
+        return self._assembler.drop_unknown(read_steps(handover.metrics, new))
 
     def _read(self, handover: Handover) -> tuple[dict[Key, list[float]], list[Step], Merged] | None:
         """Exchange with the other ranks, who may be waiting. If that fails we hang up, which ends their wait."""

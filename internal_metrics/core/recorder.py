@@ -33,7 +33,7 @@ class Recorder:
     ) -> None:
         self.sinks, self.alerts = sinks, AlertEngine(config, rules, catalog, say)
         self._config, self._is_main_rank, self._save_rows = config, is_main_rank, save_rows
-        self._loss_scaled = False
+        self._loss_scaled = self.saw_loss = False
         self.forget()
 
     def forget(self) -> None:
@@ -48,6 +48,7 @@ class Recorder:
     ) -> None:
         """Add the alerts, the history and the prefix, and hand the record to `first` and then to the sinks."""
         self.unrecorded, self._loss_scaled = [], facts.loss_scaled
+        self.saw_loss |= any("loss" in step.history for step in facts.steps)
         alerts = self.alerts.check(record, facts)
         scalars = record["scalars"] | ({"alerts/count": float(len(alerts))} if self.alerts.is_counted else {})
         prefix, notes = self._config.tag_prefix, record.get("notes", [])

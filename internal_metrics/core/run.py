@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
@@ -9,11 +10,12 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torch import Tensor
 
+from ..compat.process_groups import collectives_so_far, joining_group
 from ..config import MetricsConfig
 from ..guard import Guard, described, is_refusal
 from ..hooks.events import LossEvent
 from ..notices import Notices
-from ..record import Alert
+from ..record import Alert, Sink
 from ..signals.exchange import Exchange, digest
 from ..state import Phase, StepState
 from .logged import as_number
@@ -47,7 +49,7 @@ class Run:
     def __init__(self, config: MetricsConfig) -> None:
         self.config, self.state, self.say = config, StepState(), Notices()
         self.count, self.exchange = StepCount(self.state, config.interval), Exchange()
-        self.is_live = False
+        self.is_live = self.has_failed = False
         self.recorder: Recorder | None = None
         self.parts = Parts(config, self.state, self.exchange, self.say, self.report)
         self._failure: str | None = None  # of the open step
@@ -107,6 +109,7 @@ class Run:
 
     def abandon_step(self) -> None:
         """The user's code has raised."""
+        self.note(sys.exc_info()[1])
         self.count.raised = True
         if self.is_live and self.exchange.world > 1 and self.parts.training.has_updated:  # the others have completed it
             self.end_step()
@@ -147,6 +150,28 @@ class Run:
         with Guard(self.report):
             self.parts.description.give_once()
         self.parts.recorder.sinks.write_checkpoint(step, path)
+
+    @_while_live
+    def expect_steps(self) -> None:
+        """A trainer has loaded what it resumes from. A stall or a crash before its first step is the run's too."""
+        self.parts.description.give(for_now=True)
+        self.parts.outcome.expect_steps()
+
+    @_while_live
+    def note(self, error: BaseException | None) -> None:
+        """An exception that ends the run, unless training goes on."""
+        self.parts.outcome.note(error)
+
+    @_while_live
+    def leave_unchecked(self, name: str, reason: str) -> None:
+        """Have the verdict say that something was not watched."""
+        self.parts.unchecked[name] = reason
+        self.parts.state_unchecked()
+
+    @_while_live
+    def add_sink(self, sink: Sink) -> None:
+        """A tracker that the script has opened since the monitor was built."""
+        self.parts.recorder.sinks.add(sink)
 
     @_while_live
     def restart_clock(self) -> None:
@@ -230,9 +255,13 @@ class Run:
     def close(self, error: bool) -> list[Alert]:
         """Detach, write what is pending, and let go of the model. Gives the alerts that are left for `on_alert`."""
         try:
+            self.has_failed = error = self._begin_to_end(error) or error
             if self.state.is_open:
                 self.abandon_step()
-            return self._finish(error or self.count.raised) or []
+            try:
+                return self._finish(error or self.count.raised) or []
+            finally:
+                self._write_end()
         finally:
             self.is_live = False
             self.state.enter(Phase.CLOSED)
@@ -250,6 +279,9 @@ class Run:
         self.say(f"the monitor could not be set up ({described(error)}). Training goes on without it")
 
     def _prepare_step(self) -> bool:
+        with Guard(self.report):
+            self.parts.description.give_once()
+            self.parts.outcome.begin_step()
         if not self.exchange.failure and self.parts.capture.has_model_changed():
             with Guard(lambda error: self.exchange.fail(f"the model has changed, and is lost ({described(error)})")):
                 self._follow_model()
@@ -257,8 +289,6 @@ class Run:
             return False
         self.parts.capture.before_each_cuda_capture(self.finish_pending)
         self.parts.capture.begin_step()
-        with Guard(self.report):
-            self.parts.description.give_once()
         return True
 
     def _follow_model(self) -> None:
@@ -294,6 +324,14 @@ class Run:
         self._release()
 
     @_while_live
+    def _begin_to_end(self, error: bool) -> bool:
+        return self.parts.outcome.begin_to_end(error=error)
+
+    @_while_live
+    def _write_end(self) -> None:
+        self.parts.write_end()
+
+    @_while_live
     def _release(self) -> None:
         self.parts.capture.release()
 
@@ -327,6 +365,10 @@ class Run:
         updated, reduced = self.is_live and self.parts.training.has_updated, None
         ran_the_model = not self.is_live or bool(self._failure) or self.parts.capture.saw_forward
         label = self.count.label(updated=updated, ran_the_model=ran_the_model)
+        if self.is_live and self.state.sampled and (group := joining_group(self.parts.training.ddp)) is not None:
+            label = label._replace(joined=collectives_so_far(group))
+        if self.is_live and not label.late:
+            self.parts.collector.crashes.note_batch(None)
         is_measured, sampled = self.is_live and not self.exchange.failure, self.state.sampled
         with Guard(self.report):
             if is_measured and self._failure:

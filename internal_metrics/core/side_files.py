@@ -20,6 +20,7 @@ class SideFiles:
         self._sink, self._rank = next((sink for sink in sinks if isinstance(sink, JsonlSink)), None), rank
         if save_rows and self._sink is None:
             raise ValueError("save_rows=True writes beside the run file. Give every rank sinks=[JsonlSink(folder)].")
+        self.folder = self._sink.folder if self._sink else None
         self.recent_rows = RecentRows() if save_rows else None
 
     def save_rows(self, findings: list[Alert]) -> None:

@@ -60,7 +60,7 @@ class Megatron(Adapter):
         return tied
 
     def shard_of(self, parameter: Any, topology: Topology, ranks: int) -> Shard | None:
-        is_cut = getattr(parameter, "tensor_model_parallel", False)
+        is_cut = is_marked_as_cut(parameter)
         if not (is_cut or self._in_use):
             return None
         axis = topology.tensor if is_cut else Axis()
@@ -154,6 +154,11 @@ def _unchained(optimizer: Any) -> list[Any]:
     if not hasattr(optimizer, "chained_optimizers"):
         return [] if getattr(optimizer, "is_stub_optimizer", False) else [optimizer]
     return [inner for item in optimizer.chained_optimizers for inner in _unchained(item)]
+
+
+def is_marked_as_cut(parameter: Any) -> bool:
+    """Whether tensor-parallel ranks each hold a slice of it."""
+    return getattr(parameter, "tensor_model_parallel", False)
 
 
 def is_imported() -> bool:

@@ -12,6 +12,7 @@ from .shards import Place
 
 Item = TypeVar("Item")
 
+UNSTATED_SPLIT = "the ranks hold slices of some weights, and nothing says how many share each. Pass mesh={'tp': group}"
 _KINDS = {
     "data": ("dp", "ddp", "data", "fsdp", "efsdp", "edp", "dp_replicate", "dp_shard", "replicate", "shard", "batch"),
     "tensor": ("tp", "etp", "tensor", "mp", "model"),
@@ -42,6 +43,8 @@ class Topology:
     expert: Axis = Axis()
     gather: Callable[[int, Any], dict[int, Any]] | None = None
     """`Exchange.gather`, for a pipeline."""
+    may_be_split: bool = False
+    """Whether parameters have Megatron's mark for tensor parallelism, and nothing says over how many ranks."""
 
     @property
     def stage_ranks(self) -> int:
@@ -78,7 +81,7 @@ def find_topology(model: nn.Module, mesh: Any, engine_mesh: Any, parameter_meshe
         mesh = engine_mesh
         known = mesh is not None and all(name in _KIND_OF for name in mesh.mesh_dim_names or [""])
         axes = _named_axes(mesh) if known else _axes_of_parameters(model, parameter_meshes)
-    return Topology(dist.get_world_size(), dist.get_rank(), gather=None, **axes)
+    return Topology(dist.get_world_size(), dist.get_rank(), gather=None, may_be_split=False, **axes)
 
 
 def check_mesh(mesh: Any) -> None:
@@ -104,7 +107,7 @@ def _of_groups(groups: Mapping[str, Any], shown_by_parameters: dict[str, Axis]) 
     by_kind = {_KIND_OF[name]: group for name, group in groups.items() if group is not None and group.size() > 1}
     axes = {kind: Axis(group.size(), group.rank()) for kind, group in by_kind.items() if kind != "data"}
     axes = shown_by_parameters | axes
-    return Topology(dist.get_world_size(), dist.get_rank(), gather=None, **axes)
+    return Topology(dist.get_world_size(), dist.get_rank(), gather=None, may_be_split=False, **axes)
 
 
 def _named_axes(mesh: Any) -> dict[str, Axis]:

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -19,17 +20,18 @@ from ..hooks.types import Unreadable
 from ..notices import Notices
 from ..state import Phase, StepState
 from .accelerate import Accelerate
+from .backward import BackwardWatch
 from .base import Adapter, GradientReader, LossScales, Setup, with_wrapped
 from .cuda_graphs import CudaGraphs
 from .deepspeed import DeepSpeed
 from .deepspeed_moe import DeepSpeedMoe
 from .dtensor import DTensors
 from .fsdp import Fsdp1, Fsdp2
-from .further_backward import FurtherBackward
 from .grad_scaler import GradScaler
-from .megatron import Megatron
+from .megatron import Megatron, is_marked_as_cut
 from .optimizers import StepWatch, parameter_ids
 from .pipelining import Pipelining
+from .rates import Rates, applied_rates, first_rate
 from .shards import Gradient, Shard, Shards, whole_shard
 from .topology import Topology, find_topology
 from .transformers import Transformers
@@ -101,6 +103,8 @@ class Training:
         self._given = setup.optimizers
         self.learning_rate: Tensor | float | None = None
         """In this step: that of the first parameter group of the first optimizer that steps."""
+        self.group_rates: Rates = []
+        """As a step ends: those that each parameter group applied."""
         self._rate_is_final = False
         self.replayed_graph = False
         """Whether the user's code has replayed a CUDA graph in this step."""
@@ -119,18 +123,24 @@ class Training:
         self._patches, self._step_patches, self._clipping = Patches(say), Patches(say), Patches(say)
         self._sees_clipping = True
         self._listener: GradientListener | None = None
-        self._further: FurtherBackward | None = None
+        self.backward = BackwardWatch(state, self._fail)
+        self.output_was_reached: bool | None = None
+        """For the owner to clear. Set when a backward pass gets to the model's output. None if that cannot be seen."""
         self.stepped_optimizers: set[int] = set()
         """The ids of the optimizers that have stepped in this step, outside of compiled code."""
         self._has_stepped_before: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._rates: dict[Any, Tensor | float | None] = {}  # of those that stepped, but for the first of `optimizers`
+        self._applied: dict[Any, Rates] = {}  # by the optimizers that have stepped
         self._parameters_hooked = self._unread = False
         self._queued_in = -1  # the backward pass at whose end we are called. One that raises never gets there
 
     def topology(self, mesh: Any = None) -> Topology:
         """How the ranks divide the work, by the user's mesh if there is one."""
         meshes = {place: held for adapter in self._adapters for place, held in adapter.parameter_meshes().items()}
-        return find_topology(self._model, mesh, _first(adapter.mesh() for adapter in self._adapters), meshes)
+        stated = _first(adapter.mesh() for adapter in self._adapters)
+        found = find_topology(self._model, mesh, stated, meshes)
+        data_ranks = self.ddp.process_group.size() if self.ddp is not None else 1
+        is_open = mesh is None and stated is None and found.tensor.size == 1 and found.world > data_ranks
+        return replace(found, may_be_split=is_open and any(map(is_marked_as_cut, self._model.parameters())))
 
     def compute_device(self) -> torch.device | None:
         """Where the forward pass runs, if an engine may keep the parameters elsewhere."""
@@ -161,12 +171,14 @@ class Training:
 
     def begin_step(self) -> None:
         """Begin to note `replayed_graph` and `optimizer_stepped`, which hold until `release()`."""
+        if self._steps is None:
+            self.backward.watch(self._patches)
         self._steps = self._steps or StepWatch(
             self._model, self.optimizers, self._before_optimizer, self._after_optimizer, self._fail, self._patches
         )
         self._steps.begin_step()
-        self.stepped_optimizers, self._rates = set(), {}
-        self.learning_rate, self._rate_is_final = _first_rate(self.optimizers), False
+        self.stepped_optimizers, self._applied = set(), {}
+        self.learning_rate, self._rate_is_final = first_rate(self.optimizers), False
         on_replay = self._guarded(self._on_replay)
         for adapter in self._adapters:
             adapter.watch_replays(self._step_patches, on_replay)
@@ -186,6 +198,10 @@ class Training:
         if self._steps is not None:
             self._steps.stepped = False
 
+    def optimizers_seen(self) -> list[Any]:
+        """`optimizers`, and any other that has updated the model."""
+        return list({id(item): item for item in (*self.optimizers, *self._has_stepped_before)}.values())
+
     def idle_optimizers(self) -> list[Any]:
         """Those that have stepped before, and not in this step although another has."""
         stepped = self.stepped_optimizers
@@ -193,13 +209,15 @@ class Training:
 
     def follow_optimizers(self) -> None:
         """As a step ends: an optimizer that has updated an idle one's parameters takes its place."""
-        for new in [item for item in self._rates if item not in self.optimizers]:
+        for new in [item for item in self._applied if item not in self.optimizers]:
             held = set(parameter_ids(new))
             for old in (item for item in self.idle_optimizers() if not held.isdisjoint(parameter_ids(item))):
                 for known in (self.optimizers, self._given):
                     known[:] = dict.fromkeys(new if item is old else item for item in known)
-        first = next((item for item in self.optimizers if id(item) in self.stepped_optimizers), None)
-        self.learning_rate, self._rates = self._rates.get(first, self.learning_rate), {}
+        rates = [rate for item in self.optimizers for rate in self._applied.get(item, ())]
+        self.learning_rate = rates[0] if rates else self.learning_rate
+        self.group_rates = rates if rates or self.learning_rate is None else [self.learning_rate]
+        self._applied = {}
 
     def watch_gradients(self, listener: GradientListener) -> None:
         """Until `release()`, tell a listener whenever the gradients may be final.
@@ -215,12 +233,14 @@ class Training:
 
     def model_returned(self, outputs: list[Tensor], parameters: Iterable[Tensor]) -> None:
         """Learn of the backward pass through the model's outputs, or failing those, through its parameters."""
-        if self.engine_finishes or self._listener is None:
+        if self.engine_finishes:
             return
         watched, hook = [tensor for tensor in outputs if tensor.grad_fn is not None], self._guarded(self._on_backward)
         for tensor in watched:
             tensor.register_hook(hook)
-        if not watched and not self._parameters_hooked:
+        if watched or self._listener is not None:
+            self.output_was_reached = False
+        if not watched and not self._parameters_hooked and self._listener is not None:
             self._parameters_hooked = True
             for parameter in parameters:
                 if parameter.requires_grad:
@@ -233,7 +253,7 @@ class Training:
 
     def release(self) -> None:
         """The step is over or abandoned."""
-        self._listener = self._further = None
+        self._listener = self.backward.further = self.output_was_reached = None
         self._parameters_hooked = self.replayed_graph = False
         self._step_patches.close()
         self.gradients_were_read()
@@ -259,8 +279,9 @@ class Training:
 
     @property
     def adam_eps(self) -> float | None:
-        """The largest ε of the optimizers' groups."""
+        """The largest ε of the optimizers' groups. Muon's only guards the norm of a whole matrix."""
         groups = (group for item in self.optimizers for group in getattr(item, "param_groups", ()))
+        groups = (group for group in groups if not group.get("use_muon", "ns_steps" in group and "betas" not in group))
         return max((group["eps"] for group in groups if isinstance(group.get("eps"), float)), default=None)
 
     def _guarded(self, method: Callable[..., None]) -> Callable[..., None]:
@@ -289,7 +310,10 @@ class Training:
 
     def _on_backward(self, _: Tensor) -> None:
         # Compiled autograd cannot trace the callback, so there the gradients are read at the last chance.
-        if is_compiling() or self._listener is None or self._queued_in == backward_id() or is_capturing():
+        if is_compiling():
+            return
+        self.output_was_reached = True
+        if self._listener is None or self._queued_in == backward_id() or is_capturing():
             return
         if (self._is_last_backward is None or self._is_last_backward()) and accumulates_into(self._model.parameters()):
             self._queued_in = backward_id()
@@ -306,7 +330,7 @@ class Training:
         is_eager = not is_compiling() and not is_capturing()
         # A loop may set the rate inside the step. Traced code must not read it, or each value would get a graph.
         if is_eager and self._state.measuring and not self._rate_is_final:
-            self.learning_rate, self._rate_is_final = _first_rate(self.optimizers), True
+            self.learning_rate, self._rate_is_final = first_rate(self.optimizers), True
         if is_eager and in_backward():
             if self._listener is not None:
                 self._listener.optimizer_steps_in_backward(optimizer)
@@ -325,8 +349,7 @@ class Training:
         if self._state.measuring and id(optimizer) not in self.stepped_optimizers:
             self.stepped_optimizers.add(id(optimizer))
             self._has_stepped_before.add(optimizer)
-            if self.optimizers and optimizer is not self.optimizers[0]:
-                self._rates[optimizer] = _first_rate([optimizer])
+            self._applied[optimizer] = applied_rates(optimizer)
         if self._listener is not None:
             self._listener.optimizer_has_stepped(optimizer)
         elif not self._state.is_open and self.on_update_outside is not None:
@@ -341,13 +364,8 @@ class Training:
     def _gradients_final(self) -> None:
         if self._listener is not None and not is_capturing():
             self.gradients_were_read()
-            if self._further is None and not self.engine_finishes:
-                self._further = FurtherBackward(
-                    self._listener.parameters, self._gradients_final, self._fail, self._state.thread
-                )
-                self._further.watch(self._step_patches)
-            if self._further is not None:
-                self._further.was_seen = True
+            if not self.engine_finishes:
+                self.backward.further, self.backward.was_seen = (self._listener.parameters, self._gradients_final), True
             self._listener.gradients_final()
 
 
@@ -359,12 +377,6 @@ def own_gradient(shard: Shard) -> Gradient | None:
 def no_loss_scale(_: Any) -> float:
     """The `loss_scales` where nothing scales the loss."""
     return 1.0
-
-
-def _first_rate(optimizers: list[Any]) -> Tensor | float | None:
-    groups = (group for item in optimizers for group in getattr(item, "param_groups", ()))
-    rate = next(groups, {}).get("lr")  # type: ignore[call-overload,unused-ignore]
-    return rate.detach().clone() if isinstance(rate, Tensor) else None if rate is None else float(rate)
 
 
 def _first(answers: Iterable[Answer | None]) -> Answer | None:

@@ -130,6 +130,7 @@ class CallbackBase:
         except BaseException:
             self._stop()
             raise
+        self.monitor._run.expect_steps()
         return self.monitor
 
     def _state_of_one_rank(self, step: int) -> dict[str, Any]:

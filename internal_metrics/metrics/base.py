@@ -72,6 +72,8 @@ class Context:
     """`advise(text, topic)` warns the user, once for each topic."""
     state: StepState
     clock: Clock = field(default_factory=Clock)
+    unchecked: dict[str, str] = field(default_factory=dict)
+    """What the verdict must say that it could not judge, with the reason."""
 
     @property
     def step(self) -> int:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..engines.topology import UNSTATED_SPLIT
 from ..parameters.members import Member
 from ..parameters.norms import WeightedSums
 from ..signals.signal import Reduce, Signal, When
@@ -49,6 +50,7 @@ class Gradients(BaseMetric):
         super().__init__(context)
         self._plan: _Plan | None = None
         self._blocks = context.topology.from_all_stages(list(self.layers.blocks))
+        self._others = context.topology.from_all_stages(list(context.parameters.others()))
         self._idle: set[str] = set()
         self._saw_a_change = False  # of the gradients, while their reading was put off
         self._doubt: str | None = None  # about the last step that was read back
@@ -71,13 +73,15 @@ class Gradients(BaseMetric):
 
     def tags(self) -> Iterator[tuple[str, str]]:
         yield f"grad_norm/{_TOTAL}", _TOTAL
-        yield from (
-            (f"{name}/{layer}", layer) for layer in self.context.parameters.groups for name in ("grad_norm", "grad_rms")
-        )
+        yield from ((f"{name}/{layer}", layer) for layer in self._members() for name in ("grad_norm", "grad_rms"))
 
     def why_absent(self, tag: str, layer: str) -> str:
         parameters = self.context.parameters
-        members = parameters.of(parameters.groups[layer]) if layer in parameters.groups else parameters.everything()
+        members = (
+            parameters.of(parameters.groups[layer])
+            if layer in parameters.groups
+            else parameters.others().get(layer, parameters.everything())
+        )
         if not any(member.shard.trainable for member in members):
             return "its parameters are frozen"
         if layer in self._idle and not self._doubt:
@@ -127,8 +131,8 @@ class Gradients(BaseMetric):
         if signals["changed"][0]:
             self._doubt, self._saw_a_change = _CHANGED, True
         elif any(most > -least * 1.001 for most, least in zip(extremes[::2], extremes[1::2], strict=True)):
-            self._doubt = _UNREDUCED
-            self.advise(f"gradient norms are absent, since {_UNREDUCED}", "flag gradients")
+            self._doubt = UNSTATED_SPLIT if self.topology.may_be_split else _UNREDUCED
+            self.advise(f"gradient norms are absent, since {self._doubt}", "flag gradients")
         # Partial gradients must be summed over ranks before they are squared, which only a sampled step can afford.
         elif signals["ranks with a gradient"][0] and not signals["ranks with partial sums"][0]:
             step.history["grad_norm"] = math.sqrt(signals[_TOTAL][0])
@@ -136,6 +140,7 @@ class Gradients(BaseMetric):
             step.grad_norms = {block: math.sqrt(square) for block, square in squares if square}
 
     def compute(self, totals: Totals) -> Values:
+        totals.facts["outside_blocks"] = self._others
         for layer, stats in totals.layers.items() if self._doubt is None else ():
             parts = stats.get("squares", []) + [
                 x * x for name, v in stats.items() if name.startswith(_PARTIAL) for x in v
@@ -151,12 +156,14 @@ class Gradients(BaseMetric):
     def _stage(self) -> int:
         return self.topology.pipeline.rank
 
+    def _members(self) -> dict[str, list[Member]]:
+        parameters = self.context.parameters
+        return {layer: parameters.of(module) for layer, module in parameters.groups.items()} | parameters.others()
+
     def _positions(self, members: list[Member]) -> dict[str, list[int]]:
         """Where each layer's parameters stand among all."""
-        parameters, position = self.context.parameters, {member.shard: n for n, member in enumerate(members)}
-        layers = {
-            layer: [position[m.shard] for m in parameters.of(module)] for layer, module in parameters.groups.items()
-        }
+        position = {member.shard: n for n, member in enumerate(members)}
+        layers = {layer: [position[member.shard] for member in own] for layer, own in self._members().items()}
         return layers | {_TOTAL: list(range(len(members)))}
 
     def _current_plan(self) -> _Plan:

@@ -6,13 +6,18 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
-from ..hooks.events import BatchEvent, LossEvent, MicroBatchEvent
+from ..hooks.events import BackwardEvent, BatchEvent, LossEvent, MicroBatchEvent
 from ..signals.signal import Reduce, Signal, When
 from ..signals.table import mean
 from ..steps import Step
+from .backward_loss import BackwardLoss
 from .base import BaseMetric, Context
 
-_LOSS_SOURCES = ("trainer", "log", "model")  # the first that has a loss is taken
+_LOSS_SOURCES = ("trainer", "log", "model")  # the first that has a loss is taken, and else that of the backward passes
+_MULTIPLE = (
+    "the loss is taken from backward(), and may be a multiple of the one that the script prints; give that to "
+    "monitor.log('loss', ...)"
+)
 
 
 class History(BaseMetric):
@@ -23,7 +28,7 @@ class History(BaseMetric):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.families = []
+        self.families, self._backward = [], BackwardLoss()
         self.release()
 
     def signals(self) -> Iterator[Signal]:
@@ -35,6 +40,10 @@ class History(BaseMetric):
 
     def on_loss(self, event: LossEvent) -> None:
         self._losses[event.source].append(event.value)
+
+    def on_backward(self, event: BackwardEvent) -> None:
+        if event.root is not None:
+            self._backward.add(event.root, event.forwards)
 
     def on_micro_batch(self, event: MicroBatchEvent) -> None:
         self._samples += event.samples
@@ -53,6 +62,12 @@ class History(BaseMetric):
         if losses := next(filter(None, map(self._losses.get, _LOSS_SOURCES)), None):
             self.keep("loss", mean(losses, device))
             self.keep("ranks with a loss", 1)
+        elif found := self._backward.total(device):
+            self.keep("loss", found[0])
+            self.keep("ranks with a loss", 1)
+            if found[1] and "loss scale" not in self.context.unchecked:
+                self.context.unchecked["loss scale"] = f"the loss's level, since {_MULTIPLE}"
+                self.advise(_MULTIPLE, "loss scale")
         if self._tokens:
             self.keep("tokens", mean(self._tokens, device) * (len(self._tokens) * topology.token_share))
             self.keep("ranks with tokens", 1)
@@ -67,6 +82,7 @@ class History(BaseMetric):
         self._losses: dict[str, list[Tensor | float]] = defaultdict(list)
         self._tokens: list[Tensor | float] = []
         self._samples, self._tokens_unknown = 0, False
+        self._backward.clear()
 
     def read_step(self, signals: Mapping[str, list[float]], step: Step) -> None:
         values = {name: column[0] for name, column in signals.items()}

@@ -7,8 +7,11 @@ from collections.abc import Iterator, Mapping
 import torch
 from torch import Tensor
 
+from ..engines.shards import Shard
 from ..hooks.events import Probe, ProbesEvent
 from ..hooks.probes import widen_norms
+from ..parameters.norms import WeightedSums, sums_of_squares
+from ..parameters.sample import is_readable
 from ..signals.signal import Reduce, Signal, When
 from ..signals.statistics import upload
 from ..steps import NonFinite, Step
@@ -28,6 +31,8 @@ class NonFiniteWatch(BaseMetric):
 
     A float32 norm is infinite for huge values too. An Inf there counts only in a step that also has a NaN in some
     probe, or a loss that is not finite. A true Inf leads to either.
+
+    Parameters outside the blocks have no probe. They are few, so their weights are read on every step.
     """
 
     flags = ("nonfinite",)
@@ -38,6 +43,9 @@ class NonFiniteWatch(BaseMetric):
         self._blocks = context.topology.from_all_stages(list(self.layers.blocks))
         self._order = {name: place for place, name in enumerate(self._blocks)}
         self._numbers = functools.lru_cache(maxsize=16)(self._upload_numbers)
+        self._others = context.topology.from_all_stages(list(context.parameters.others()))
+        self._embeddings = context.topology.from_all_stages(list(self.layers.embeddings))
+        self._plan: tuple[object, list[Shard], WeightedSums[int]] | None = None
         self._scales_loss = False
         self._first: Tensor | None = None
         self._total: Tensor | None = None  # of the float32 norms, to tell whether any is NaN
@@ -47,10 +55,15 @@ class NonFiniteWatch(BaseMetric):
         yield Signal("first", Reduce.ARGMAX, When.EVERY_STEP, size=3)
         yield Signal("loss scaled", Reduce.MAX, When.EVERY_STEP)
         yield Signal("total", when=When.EVERY_STEP)
+        if self._others:
+            yield Signal("others", when=When.RECENT_STEPS, size=len(self._others))
 
     def begin_step(self) -> None:
         self._scales_loss = self.context.training.scales_loss
         self.keep("loss scaled", self._scales_loss)
+        if self._others and (plan := self._plan_for_others())[1]:
+            squares = sums_of_squares([shard.values for shard in plan[1]], self.context.stats.device)
+            self.keep("others", plan[2].vector(squares))
 
     def on_probes(self, event: ProbesEvent) -> None:
         places = tuple(self._place(probe) for probe in event.probes)
@@ -82,17 +95,32 @@ class NonFiniteWatch(BaseMetric):
         if found is None and signals["loss scaled"][0] <= 0:
             bad = [block for block, norm in step.grad_norms.items() if not math.isfinite(norm)]
             found = NonFinite(step.number, bad[-1], "backward") if bad else None
+        totals = zip(self._others, signals.get("others", ()), strict=False)
+        broken = [name for name, total in totals if not math.isfinite(total)]
+        if broken and found is not None and found.layer not in self._embeddings:
+            found = NonFinite(step.number, broken[0], "weights")
         step.nonfinite = found
 
     def compute(self, totals: Totals) -> Values:
         """Weights are read only on sampled steps, and may hold a NaN that no block's output shows."""
         if totals.steps and (latest := totals.steps[-1]).nonfinite is None:
-            for block in self._blocks:
+            for block in (*self._blocks, *self._others):
                 sizes = (totals.scalars.get(f"{name}/{block}", 0) for name in ("weight_rms", "adapter_rms"))
                 if not all(map(math.isfinite, sizes)):
                     latest.nonfinite = NonFinite(totals.step, block, "weights")
                     break
         return iter(())
+
+    def _plan_for_others(self) -> tuple[object, list[Shard], WeightedSums[int]]:
+        parameters, device = self.context.parameters, self.context.stats.device
+        if self._plan is None or self._plan[0] is not parameters.shards:
+            own, shards, terms = parameters.others(), list[Shard](), dict[int, list[tuple[int, float]]]()
+            for place, name in enumerate(self._others):
+                found = [member.shard for member in own.get(name, ()) if is_readable(member.shard, device)]
+                terms[place] = [(len(shards) + number, 1.0) for number in range(len(found))]
+                shards += found
+            self._plan = parameters.shards, shards, WeightedSums(terms, device)
+        return self._plan
 
     def _place(self, probe: Probe) -> int | None:
         if not probe.layer:

@@ -69,6 +69,9 @@ class LostUpdates(_OverGroups):
         self._rates: list[float] = []
 
     def why_absent(self, tag: str, layer: str) -> str:
+        pairs = zip(self._sample.groups, self._sample.is_readable, strict=False)
+        if any(layer in group.layers and not is_readable for group, is_readable in pairs):
+            return "its weights are packed, or of a tensor subclass, and cannot be sampled"
         return "no optimizer updated it in this step, with a gradient and a rate other than 0"
 
     def begin_step(self) -> None:
@@ -93,6 +96,7 @@ class LostUpdates(_OverGroups):
             known >= 0 and (own != 0 or not any(self._rates)) and (isinstance(rate, Tensor) or rate != 0)
             for known, own in zip(optimized, self._rates, strict=True)
         ]
+        in_use = [is_used and is_read for is_used, is_read in zip(in_use, self._sample.is_readable, strict=True)]
         is_due = upload(in_use, after.device, torch.bool) | moved.any(1)
         due = (self._gradient != 0) & is_due[:, None] & self._gradient.isfinite().all()  # else a scaler skips the step
         self._send((due & ~moved).sum(1), due.sum(1))

@@ -56,7 +56,7 @@ class Weights(BaseMetric):
         yield from ((f"{family}/{layer}", layer) for layer in self._ranged for family in ("weight_min", "weight_max"))
 
     def why_absent(self, tag: str, layer: str) -> str:
-        if layer in self.context.parameters.groups and self._is_quantized(layer):
+        if self._is_quantized(layer):
             return "its weights are packed quantized codes"
         return "its parameters have no elements"
 
@@ -108,7 +108,8 @@ class Weights(BaseMetric):
         return self._plan
 
     def _is_quantized(self, layer: str) -> bool:
-        module = self.context.parameters.groups[layer]
+        if (module := self.context.parameters.groups.get(layer)) is None:
+            return any(member.shard.packed for member in self.context.parameters.others().get(layer, ()))
         return any(member.shard.packed for member in self.context.parameters.of(module)) or any(
             name.endswith(("qweight", "weight_packed")) for name, _ in module.named_buffers()
         )
@@ -116,7 +117,11 @@ class Weights(BaseMetric):
     def _members(self) -> dict[str, dict[str, list[Member]]]:
         parameters = self.context.parameters
         members: dict[str, dict[str, list[Member]]] = {"weight_rms": {}, "adapter_rms": {}}
-        for layer, module in parameters.groups.items():
-            for member in parameters.of(module):
+        # A norm's weights are about 1, and would hide all others in the summary.
+        others = {name: own for name, own in parameters.others().items() if any(len(m.shard.shape) > 1 for m in own)}
+        for layer, own in (
+            {name: parameters.of(module) for name, module in parameters.groups.items()} | others
+        ).items():
+            for member in own:
                 members["adapter_rms" if member.adapter else "weight_rms"].setdefault(layer, []).append(member)
         return members

@@ -15,7 +15,7 @@ from ..engines.shards import Shard, Shards
 from ..engines.topology import Topology
 from ..engines.training import Training
 from ..hooks.discovery.layers import Layers
-from ..hooks.discovery.wrappers import named_modules, unadapted
+from ..hooks.discovery.wrappers import join, named_modules, unadapted, unwrap
 
 _LORA = re.compile(r"lora_", re.IGNORECASE)
 _PROPERTIES: list[Callable[[Any], object]] = [
@@ -45,6 +45,38 @@ class Members:
         self._tree = ModuleTree(layers.root)
         self._find_shards()
         self.groups = {name: module for name, module in groups.items() if config.watches(name) and self.of(module)}
+        self._others = {
+            name: found for name, found in self._outside(layers.root, groups).items() if config.watches(name)
+        }
+
+    def others(self) -> dict[str, list[Member]]:
+        """The parameters of no group, such as a patch embedding's or a final norm's, by their outermost module.
+
+        One whose module also holds a group, such as a class token, goes by its own name.
+        """
+        return {
+            name: [
+                Member(module, key, self.shards[module][key], adapter)
+                for module, key, adapter in places
+                if key in self.shards.get(module, {})
+            ]
+            for name, places in self._others.items()
+        }
+
+    def _outside(self, root: nn.Module, groups: dict[str, nn.Module]) -> dict[str, list[tuple[nn.Module, str, bool]]]:
+        left = {member.shard: member for member in self.everything() if all(member.shard.shape)}
+        for member in (member for module in groups.values() for member in self.of(module)):
+            left.pop(member.shard, None)
+        above = {name[:end] for name in groups for end, mark in enumerate(f"{name}.") if mark == "."}
+        found: dict[str, list[tuple[nn.Module, str, bool]]] = {}
+        for prefix, owner in named_modules(root) if left else ():
+            for module in dict.fromkeys([unwrap(unadapted(owner)), owner]):
+                for key in (key for key, shard in self.shards.get(module, {}).items() if left.pop(shard, None)):
+                    name = join(prefix, key)
+                    starts = (name[:end] for end, mark in enumerate(f"{name}.") if mark == ".")
+                    place = next((start for start in starts if start not in above), name)
+                    found.setdefault(place, []).append((module, key, bool(_LORA.search(name))))
+        return {name: places for name, places in found.items() if name != "total"}
 
     def refresh(self, *, force: bool = False) -> None:
         """Find the shards anew if a parameter has been added, replaced, frozen, unfrozen, resized, cast or moved."""

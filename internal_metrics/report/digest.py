@@ -18,6 +18,7 @@ from .vectors import VectorFamily
 
 # The shares of a run's numbers.
 _CURVES, _MAPS, _INCIDENTS, _HISTORY = 0.47, 0.38, 0.1, 0.05
+_MOST_SUPERSEDED = 100
 _FEWEST_MAPS = 3
 _FEWEST_NUMBERS = 10 * NUMBERS_A_POINT
 
@@ -30,10 +31,16 @@ def digest(run: Located, numbers: int) -> dict[str, Any]:
     with tempfile.TemporaryFile() as sample_file, tempfile.TemporaryFile() as history_file:
         contents = Contents(run.file, sample_file, history_file)
         troubles = contents.troubles
-        verdict = judge(troubles, run.file)
+        verdict = judge(troubles, contents.reader)
         warnings = [damage] if (damage := contents.reader.damage()) else []
         about |= {"warnings": warnings, "status": verdict.status, "verdict": verdict.text}
-        if verdict.status == "empty":
+        superseded = [
+            [each.text, [alert["message"] for alert in each.alerts[:_MOST_SUPERSEDED]]] for each in verdict.superseded
+        ]
+        about |= {"state": verdict.ending.state, "superseded": superseded[-_MOST_SUPERSEDED:]}
+        if verdict.ending.is_dead and verdict.ending.status:
+            about["stacks"] = list(verdict.ending.status.stacks.items())
+        if troubles.began is None:
             return about
         alerts = sorted(verdict.alerts, key=lambda alert: (alert is not verdict.worst, by_harm(alert)))
         if dropped := _make_room(contents, alerts, int((_CURVES + _MAPS) * numbers)):

@@ -53,6 +53,7 @@ def incidents(findings: Sequence[Alert], contents: Contents, numbers: int) -> li
 
 def _incident(finding: Alert, contents: Contents, steps: dict[int, Step]) -> dict[str, Any]:
     names = ("seconds", "wait_seconds") if harm(finding) is Harm.SPEED else ("loss", "grad_norm")
+    names = ("memory/host", "memory/allocated") if finding["kind"] == "memory_growth" else names
     columns = {name: contents.history.columns.get((name, None)) for name in names}
     history = {
         name: _around(finding, contents.history, column) for name, column in columns.items() if column is not None

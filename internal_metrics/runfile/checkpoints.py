@@ -38,6 +38,20 @@ def last_checkpoint(lines: Sequence[CheckpointLine], file: Path, began: float, l
     return max(earlier, key=lambda one: (not one.is_gone(), one.step, one.path is not None), default=None)
 
 
+def overwritten(lines: Sequence[CheckpointLine], last_good: int, kept: Checkpoint | None) -> str | None:
+    """A sentence, if a later checkpoint has taken the place of a better one than `kept`."""
+    latest = {line.path: line.step for line in lines if line.path}
+    good = [
+        line for line in lines if line.path and (kept.step if kept else 0) < line.step <= last_good < latest[line.path]
+    ]
+    if not good:
+        return None
+    step, path = max(good)
+    assert path is not None
+    name = f"{Path(path).name} of step {step:,}"
+    return f"The last good checkpoint, {name}, was overwritten by that of step {latest[path]:,}."
+
+
 def _of_the_trainer(folder: Path, began: float) -> list[Checkpoint]:
     """Format 1 lists no checkpoints, but the Trainer's lie beside our folder. Older ones are another run's."""
     paths = folder.parent.glob("checkpoint-*") if folder.name == RUN_FOLDER else ()

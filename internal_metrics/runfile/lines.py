@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,14 @@ from ..catalog import Catalog, Family
 from ..record import NO_VALUE, Alert, Columns, StepRecord
 from ..steps import Step
 from .blocks import steps_from_json, steps_to_json
+from .status import Process, Status
 
 FORMAT = "internal-metrics-run"
-VERSION = 2
+VERSION = 3
 FIRST_LINE_BYTES = 1024
 """Readers of every version take no more than this of a file's first line."""
+MOST_LINE_BYTES = 32 << 20
+"""A longer line is taken for damage, and skipped."""
 DESCRIPTION = ("model", "settings", "versions", "coverage")
 """The header's fields that describe the run. Each is a JSON object."""
 _SIGNATURE = f'{{"format":"{FORMAT}"'.encode()
@@ -31,6 +35,10 @@ class Header(NamedTuple):
     """The families and tag prefix that it states."""
     description: Mapping[str, Mapping[str, Any]]
     """Those of the fields in `DESCRIPTION` that it has."""
+    version: int
+    is_fresh: bool
+    attempt: str | None
+    process: Process | None
 
 
 class RecordLine(NamedTuple):
@@ -75,7 +83,19 @@ class CoverageLine(NamedTuple):
     changes: dict[str, str | None]
 
 
-Line = Header | RecordLine | HistoryLine | WindowLine | CheckpointLine | CoverageLine
+class UncheckedLine(NamedTuple):
+    """All that the monitor cannot judge in this attempt, each with the reason."""
+
+    reasons: dict[str, str]
+
+
+class EndLine(NamedTuple):
+    """The monitor has closed."""
+
+    status: Status
+
+
+Line = Header | RecordLine | HistoryLine | WindowLine | CheckpointLine | CoverageLine | UncheckedLine | EndLine
 
 
 def header_lines(resumed_from: int | None, catalog: Catalog, description: Mapping[str, Any] | None = None) -> bytes:
@@ -118,6 +138,16 @@ def checkpoint_line(step: int, path: str | None) -> bytes:
 def coverage_line(changes: Mapping[str, str | None]) -> bytes:
     """A `CoverageLine`."""
     return _line({"coverage": dict(changes)})
+
+
+def unchecked_line(reasons: Mapping[str, str]) -> bytes:
+    """An `UncheckedLine`."""
+    return _line({"unchecked": dict(reasons)})
+
+
+def end_line(status: Status) -> bytes:
+    """An `EndLine`."""
+    return _line({"end": status.model_dump(exclude_none=True)})
 
 
 def strict_json(value: Any) -> bytes:
@@ -168,8 +198,7 @@ def parse_line(line: bytes, catalog: Catalog) -> Line | None:
     try:
         entry = json.loads(line)
         if "format" in entry:
-            described = {field: entry[field] for field in DESCRIPTION if isinstance(entry.get(field), dict)}
-            return Header(_count(entry.get("resumed_from") or 0), _catalog(entry), described)
+            return _header(entry)
         if "step" in entry:
             return RecordLine(_record(entry), catalog)
         if "history" in entry:
@@ -179,9 +208,23 @@ def parse_line(line: bytes, catalog: Catalog) -> Line | None:
             return CheckpointLine(_count(entry["checkpoint"]["step"]), path and str(path))
         if "coverage" in entry:
             return CoverageLine(dict(entry["coverage"]))
+        if "unchecked" in entry:
+            return UncheckedLine({name: str(reason) for name, reason in entry["unchecked"].items()})
+        if "end" in entry:
+            return EndLine(Status.model_validate(entry["end"]))
         return WindowLine(steps_from_json(entry["window"]))
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError):
         return None
+
+
+def _header(entry: dict[str, Any]) -> Header:
+    described = {field: entry[field] for field in DESCRIPTION if isinstance(entry.get(field), dict)}
+    step, attempt, process = entry.get("resumed_from"), None, None
+    with contextlib.suppress(ValueError, TypeError, KeyError):
+        if re.fullmatch(r"\w+", entry["attempt"]["id"], re.ASCII):  # it becomes part of a path
+            attempt, process = entry["attempt"]["id"], Process.model_validate(entry["attempt"]["process"])
+    version = entry["version"] if isinstance(entry.get("version"), int) else VERSION
+    return Header(_count(step or 0), _catalog(entry), described, version, step is None, attempt, process)
 
 
 def _count(value: Any) -> int:

@@ -9,23 +9,30 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 
 from ..catalog import Catalog
 from ..record import Alert
+from .attempts import Attempts
 from .history import History
 from .lines import (
     FIRST_LINE_BYTES,
+    MOST_LINE_BYTES,
+    VERSION,
     CheckpointLine,
     CoverageLine,
+    EndLine,
     Header,
     HistoryLine,
     Line,
     RecordLine,
+    UncheckedLine,
     WindowLine,
     check_header,
     parse_line,
 )
+from .migrate import implied_line
 
 _RECORD_START = re.compile(rb'{"step": ?(\d+),')
 _STARTS = {"records": b'{"step":', "history": b'{"history":', "windows": b'{"window":'}
 _NEVER_RESTARTS = (_STARTS["history"], _STARTS["windows"])
+_OF_STEPS = (*_STARTS.values(), b'{"end":')
 _BUFFER_BYTES = 1 << 20
 _REMEMBERED_FINDINGS = 1000  # only those just before a checkpoint can be reported again
 
@@ -50,12 +57,14 @@ class RunReader:
     Attributes:
         catalog: The families and tag prefix that the latest header states.
         description: The model, settings, versions and coverage, as far as the lines so far state them.
+        attempts: All of them, also those that a resume has superseded.
         damaged: The numbers of the lines that could not be read.
     """
 
     def __init__(self, path: Path) -> None:
         self.path, self.catalog = path, Catalog()
         self.description: dict[str, dict[str, Any]] = {}
+        self.attempts, self._version, self._has_steps = Attempts(), VERSION, False
         self.damaged: list[int] = []
         self._offset = self._lines = self._last_step = 0
         self._first_line = self._last_line = b""
@@ -110,11 +119,14 @@ class RunReader:
                 check_header(self.path, file.readline(FIRST_LINE_BYTES))
             end, restarts = self._find_restarts(file)
             file.seek(self._offset)
-            while self._offset < end and (text := file.readline(end - self._offset)):
+            for text, length, is_whole in _lines_of(file, end):
                 if restarts and restarts[-1][0] == self._offset:
+                    self.attempts.restart(restarts[-1][1])
                     yield Restart(restarts.pop()[1])
                 self._first_line, self._last_line = self._first_line or text, text
-                self._offset, self._lines = self._offset + len(text), self._lines + text.endswith(b"\n")
+                self._offset, self._lines = self._offset + length, self._lines + is_whole
+                if implied := implied_line(self._version, text):
+                    self.attempts.add(implied)
                 if text.startswith(unwanted) or text.isspace():
                     continue
                 if (line := parse_line(text, self.catalog)) is None:
@@ -126,8 +138,8 @@ class RunReader:
         """Where the whole lines end; and from the last back, each restart's offset, step and lowest step from it on."""
         found: list[tuple[int, int]] = []
         offset = file.seek(self._offset)
-        for text in file:
-            is_whole, start = text.endswith(b"\n"), _RECORD_START.match(text)
+        for text, length, is_whole in _lines_of(file):
+            start = _RECORD_START.match(text)
             if is_whole and start and int(start[1]) >= self._last_step:
                 self._unparsed.append((text, self._last_step))
                 self._last_step = int(start[1])
@@ -137,6 +149,11 @@ class RunReader:
                     break
                 if isinstance(line, Header):
                     check_header(self.path, text)
+                    if line.is_fresh and self._has_steps:
+                        raise ValueError(
+                            f"{self.path} holds several runs, as when files are joined: another begins at byte "
+                            f"{offset:,}. Give each run a file of its own."
+                        )
                     found.append((offset, line.step))
                     self._last_step = line.step
                     self._unparsed.clear()
@@ -147,16 +164,20 @@ class RunReader:
                         found.append((offset, line.record["step"]))
                     self._last_step = line.record["step"]
                     self._unparsed.clear()
-            offset += len(text)
+            self._has_steps |= text.startswith(_OF_STEPS)
+            offset += length
         restarts: list[tuple[int, int, int]] = []
         for at, step in reversed(found):
             restarts.append((at, step, min(step, restarts[-1][2]) if restarts else step))
         return offset, restarts
 
     def _surviving(self, line: Line, last: float) -> Entry | None:
-        """What a line has of the steps up to `last`. Headers and coverage go into the attributes."""
+        """What a line has of the steps up to `last`. All other lines go into the attributes."""
+        self.attempts.add(line)
+        if isinstance(line, EndLine | UncheckedLine):
+            return None
         if isinstance(line, Header):
-            self.catalog = line.catalog
+            self.catalog, self._version = line.catalog, line.version
             self.description |= {field: dict(value) for field, value in line.description.items()}
             return None
         if isinstance(line, CoverageLine):
@@ -190,3 +211,16 @@ class RunReader:
         while len(self._reported) > max(_REMEMBERED_FINDINGS, len(keys)):
             del self._reported[next(iter(self._reported))]
         return new
+
+
+def _lines_of(file: BinaryIO, end: float = math.inf) -> Iterator[tuple[bytes, int, bool]]:
+    """Each line up to `end`, its length, and whether it has its line end. One that is too long is given as empty."""
+    offset = file.tell()
+    while offset < end and (text := file.readline(int(min(MOST_LINE_BYTES, end - offset)))):
+        length, rest = len(text), text
+        if length == MOST_LINE_BYTES and not text.endswith(b"\n"):
+            text = b""
+            while not rest.endswith(b"\n") and (rest := file.readline(_BUFFER_BYTES)):
+                length += len(rest)
+        offset += length
+        yield text, length, rest.endswith(b"\n")

@@ -56,7 +56,7 @@ class Troubles:
     def __init__(self) -> None:
         self.alerts, self.notes, self.nonfinite = Findings(), Findings(), NonFiniteWatch()
         self.checkpoints: list[CheckpointLine] = []
-        self.last_step, self.is_checked = 0, False
+        self.last_step, self.is_checked, self.has_loss = 0, False, False
         self.began: float | None = None
 
     def add(self, entry: Entry) -> None:
@@ -70,6 +70,7 @@ class Troubles:
             self.checkpoints.append(entry)
         elif isinstance(entry, HistoryLine):
             self.nonfinite.add_history(entry.columns)
+            self.has_loss |= "loss" in entry.columns
             self.last_step = max(self.last_step, *entry.columns["step"][-1:], 0)
         elif isinstance(entry, RecordLine):
             record = entry.record

@@ -1,15 +1,44 @@
-"""A run in a few sentences: its worst trouble, since when, where, and the checkpoint to go back to."""
+"""A run in a few sentences: how it has ended, its worst trouble, the checkpoint before it, and what was not checked."""
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ..alerts.rule import Harm
 from ..alerts.rules import RULES
 from ..record import Alert
-from .checkpoints import Checkpoint, last_checkpoint
+from .attempts import Attempt
+from .checkpoints import Checkpoint, last_checkpoint, overwritten
+from .ending import Ending, ending_of
+from .load import last_written
+from .reader import RunReader
 from .troubles import Troubles
+from .unchecked import LOSS, MONITOR, unchecked
+
+HANG = "hang"
+"""The kind of the alert that rank 0 writes if it outlives a hang. The verdict has the same from the statuses."""
+
+
+class Superseded(NamedTuple):
+    """An earlier attempt that died, or went beyond the step from which the run resumed."""
+
+    resumed_from: int
+    last_step: int
+    ending: Ending
+    alerts: Sequence[Alert]
+    """Those that no longer count."""
+
+    @property
+    def text(self) -> str:
+        kinds = ", ".join(dict.fromkeys(f"{alert['kind']} at step {alert['step']:,}" for alert in self.alerts[:3]))
+        text = f"An attempt reached step {self.last_step:,}, and the run went on from step {self.resumed_from:,}."
+        return " ".join(filter(None, [text, self.ending.text, kinds and f"It had raised {kinds}."]))
+
+    def to_json(self) -> dict[str, Any]:
+        steps = {"last_step": self.last_step, "resumed_from": self.resumed_from}
+        return {"text": self.text, "state": self.ending.state, **steps, "alerts": list(self.alerts)}
 
 
 class Verdict(NamedTuple):
@@ -22,16 +51,52 @@ class Verdict(NamedTuple):
     """Those that `Troubles` kept, and one for a NaN that raised none."""
     checkpoint: Checkpoint | None = None
     """The last one before the worst trouble."""
+    ending: Ending = Ending(None)
+    unchecked: Mapping[str, str] = {}
+    superseded: Sequence[Superseded] = ()
 
 
 NO_RECORD = Verdict("empty", "No record yet: the run has not finished a sampled step.")
 
 
-def judge(troubles: Troubles, file: Path) -> Verdict:
-    """The verdict on the run in `file`, as far as `troubles` has seen it."""
-    if troubles.began is None:
-        return NO_RECORD
+def judge(troubles: Troubles, reader: RunReader) -> Verdict:
+    """The verdict on the reader's run, as far as `troubles` has seen it."""
+    attempt, file = reader.attempts[-1] if reader.attempts else Attempt(0), reader.path
+    ranks = stated if isinstance(stated := reader.description.get("model", {}).get("ranks"), int) else 1
+    ending = ending_of(attempt, file.parent, ranks, last_written(file))
+    gaps = unchecked(attempt, reader.description.get("settings", {}), has_loss=troubles.has_loss)
+    verdict = NO_RECORD if troubles.began is None else _by_alerts(troubles, file)
+    sentences = [verdict.text, ending.text]
+    if ending.is_dead:
+        sentences = [ending.text, verdict.text if verdict.worst else ""]
+        if not verdict.worst or harm(verdict.worst) is Harm.SPEED:
+            checkpoint = last_checkpoint(troubles.checkpoints, file, troubles.began or math.inf, attempt.last_step)
+            verdict = verdict._replace(checkpoint=checkpoint)
+            sentences.append(f"The last checkpoint is {checkpoint}." if checkpoint else "")
+        verdict = verdict._replace(status="trouble")
+    elif verdict.status in ("healthy", "trouble") and gaps:
+        sentences.append(f"Not checked: {'; '.join(gaps.values())}.")
+        if verdict.status == "healthy" and (LOSS in gaps or MONITOR in gaps):
+            verdict = verdict._replace(status="unchecked")
+    if ending.state is None:
+        gaps["state"] = "this file does not say how the run ended"
+    text, superseded = " ".join(filter(None, sentences)), list(_superseded(reader, ranks))
+    return verdict._replace(text=text, ending=ending, unchecked=gaps, superseded=superseded)
+
+
+def _superseded(reader: RunReader, ranks: int) -> Iterator[Superseded]:
+    for number, (attempt, kept, alerts) in enumerate(reader.attempts.earlier(), 1):
+        went_on = attempt.id == reader.attempts[number].id and attempt.end is None  # the process loaded a state
+        ending = Ending(None) if went_on else ending_of(attempt, reader.path.parent, ranks, 0.0, is_over=True)
+        last_step = max(attempt.last_step, ending.status.step if ending.status else 0)
+        if last_step > kept or alerts or ending.is_dead:
+            yield Superseded(kept, last_step, ending, alerts)
+
+
+def _by_alerts(troubles: Troubles, file: Path) -> Verdict:
+    assert troubles.began is not None
     alerts, counts, death = troubles.alerts.kept(), troubles.alerts.counts(), None
+    alerts = [alert for alert in alerts if alert["kind"] != HANG]
     dead_from = troubles.nonfinite.dead_from()
     # A run may have recovered from one NaN long before it died of another.
     nans = [alert for alert in alerts if alert["kind"] == "nonfinite" and alert["step"] >= (dead_from or 0)]
@@ -51,6 +116,8 @@ def judge(troubles: Troubles, file: Path) -> Verdict:
     if harm(worst) > Harm.SPEED:
         last_good = death.last_good if death else first_step(worst) - 1
         checkpoint = last_checkpoint(troubles.checkpoints, file, troubles.began, last_good)
+        if lost := overwritten(troubles.checkpoints, last_good, checkpoint):
+            sentences.append(lost)
     if checkpoint:
         sentences.append(f"The last checkpoint before it is {checkpoint}.")
     return Verdict("trouble", " ".join([*sentences, *_others(worst, alerts, counts)]), worst, alerts, checkpoint)

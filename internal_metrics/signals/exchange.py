@@ -48,6 +48,8 @@ class Label(NamedTuple):
     """How many steps had neither a training forward pass nor an update."""
     resumed: int = 0
     """A digest of the alerts' state, if one was loaded."""
+    joined: int = 0
+    """Under `DDP.join()`, the collectives so far. A rank that has run out of batches makes them without steps."""
 
 
 class Merged(NamedTuple):
@@ -99,6 +101,7 @@ class Exchange:
     """With one rank it does nothing. Our thread calls `connect`, `gather` and `reduce`, which wait without a limit.
 
     Attributes:
+        attempt: A random name that rank 0 draws. The others have it once they are connected.
         failure: Why the ranks can exchange nothing more.
         has_stepped: For the owner to set. One that has stepped without the others being there was this rank's own.
         resumes: For the owner to count. After each, a step's number may come again.
@@ -114,7 +117,7 @@ class Exchange:
         self.is_connected = self.world == 1
         self._tree: Tree | None = None
         self._store: Any = None
-        self._session = ""
+        self.attempt = "" if self.rank else os.urandom(8).hex()
         self.has_stepped, self.resumes = False, 0
         self.lines: set[str] = set()
 
@@ -139,11 +142,11 @@ class Exchange:
         def merge(ours: tuple[Any, ...], theirs: tuple[Any, ...]) -> tuple[Any, ...]:
             return ours[0], ours[1] | theirs[1], ours[2] if ours[2] == theirs[2] else None
 
-        own = os.urandom(8).hex(), {self._origin[0]}, self._origin[1]
-        session, self.lines, collectives = self._all_reduce(own, merge, Label(SET_UP))
+        own = self.attempt, {self._origin[0]}, self._origin[1]
+        attempt, self.lines, collectives = self._all_reduce(own, merge, Label(SET_UP))
         if len(self.lines) > 1 and collectives is None:
             self._stop(_APART)
-        self._session, self.is_connected = session, True
+        self.attempt, self.is_connected = attempt, True
 
     def reason_if_alone(self) -> str:
         """Why this rank stops, if it has waited for the others in vain."""
@@ -190,9 +193,9 @@ class Exchange:
 
         The first stands. The store hears only of steps with an alert or a slow rank.
         """
-        if not self._session:
+        if self.world == 1 or not self.is_connected:
             return latest
-        key = f"internal_metrics/acts/{self._session}/{self.resumes}/{step}"
+        key = f"internal_metrics/acts/{self.attempt}/{self.resumes}/{step}"
         return int(self._store.compare_set(key, "", str(latest)))
 
     def fail(self, reason: str) -> None:
@@ -268,6 +271,11 @@ def _out_of_step(least: dict[str, _Extreme], most: dict[str, _Extreme]) -> str |
     if "step" in differing:
         one, other = (f"rank {end.rank} is at step {end.value}" for end in (least["step"], most["step"]))
         return f"the ranks are out of step: {one}, and {other}. {_EVERY_STEP}"
+    if "joined" in differing:
+        return (
+            f"under DDP.join(), rank {most['joined'].rank} had fewer batches than rank {least['joined'].rank}, so "
+            "their steps of one number are different steps. Give all ranks the same number of batches"
+        )
     if "idle" in differing and "updates" in differing:
         return f"rank {most['idle'].rank} took a step without training, and the others did not. {_EVERY_STEP}"
     # A rank may have tried a step again, or gone on to the next. The optimizer's steps tell which, if we see them.

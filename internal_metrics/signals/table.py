@@ -6,7 +6,7 @@ Tensors wait on the device, and go to the host together with the next sampled st
 
 import math
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -113,11 +113,10 @@ class StepTable:
         """The current step has raised, so its numbers are not the run's."""
         self._logged = {}
 
-    def commit(self, learning_rate: Tensor | float | None = None) -> None:
+    def commit(self, learning_rates: Mapping[str, Tensor | float] = {}) -> None:
         """The current step is complete."""
         host, logged = self._host, self._logged
-        if learning_rate is not None:
-            host.logged["lr"] = learning_rate
+        host.logged.update(learning_rates)
         host.logged.update((name, mean(values, self.device)) for name, values in logged.items())
         parts = (self._tensors.get(s.name, empty) for s, empty in zip(self.signals, self._empty[1:], strict=True))
         self._recent.append((host, torch.cat([self._empty[0], *parts])))

@@ -14,6 +14,7 @@ from ..catalog import Catalog
 from ..guard import Guard, described
 from ..notices import Notices
 from ..record import Columns, Sink, StepRecord
+from ..runfile.status import Status
 from ..steps import Step
 from .base import BuiltinSink
 from .jsonl import JsonlSink
@@ -48,21 +49,22 @@ class SinkGroup:
         self, sinks: Iterable[Sink], *, strict: bool, catalog: Catalog | None = None, say: Notices | None = None
     ) -> None:
         sinks = check_sinks(sinks)
-        for sink in sinks:
-            if isinstance(sink, BuiltinSink):
-                sink.use_catalog(catalog or Catalog())
-        self._places = [sink.describe() if isinstance(sink, BuiltinSink) else type(sink).__name__ for sink in sinks]
+        self._catalog = catalog or Catalog()
+        self._places = list(map(self._prepare, sinks))
         self._strict, self._say = strict, say or Notices()
         self._closed = self._is_forked = False
         self._raised: set[SinkWorker] = set()
         self._workers: dict[str, SinkWorker] = {}
-        seen: Counter[str] = Counter()
+        self._seen: Counter[str] = Counter()
         for sink in sinks:
-            kind = sink.name if isinstance(sink, ScalarSink) else type(sink).__name__
-            seen[kind] += 1
-            self._workers[kind if seen[kind] == 1 else f"{kind} {seen[kind]}"] = SinkWorker(sink)
+            self._start(sink)
         self._run_files = [(each, each.sink) for each in self._workers.values() if isinstance(each.sink, JsonlSink)]
         self.has_run_file = bool(self._run_files)
+
+    def add(self, sink: Sink) -> None:
+        """A further tracker, which gets the records from now on."""
+        self._places.append(self._prepare(sink))
+        self._start(sink)
 
     def describe(self) -> str:
         """Where records go."""
@@ -103,6 +105,22 @@ class SinkGroup:
         """Queue the whole coverage for the run file."""
         for worker, sink in self._run_files:
             worker.put_write(partial(sink.write_coverage, coverage), len(coverage))
+
+    def begin(self, timeout: float = 0.0) -> None:
+        """Have the run file's header written. Any thread may ask."""
+        for worker, sink in self._run_files:
+            worker.put_write(sink.begin, 1)
+            worker.wait(time.monotonic() + timeout)
+
+    def write_unchecked(self, reasons: Mapping[str, str]) -> None:
+        """Queue all that cannot be judged, for the run file."""
+        for worker, sink in self._run_files:
+            worker.call(partial(sink.write_unchecked, reasons))
+
+    def write_end(self, status: Status) -> None:
+        """Queue how the run has ended. Only the run file gets it, since an exception may quote training data."""
+        for worker, sink in self._run_files:
+            worker.call(partial(sink.write_end, status))
 
     def write_checkpoint(self, step: int, path: str | None) -> None:
         """Queue a checkpoint's step and absolute path for the run file."""
@@ -180,6 +198,19 @@ class SinkGroup:
     def leave_to_parent(self) -> None:
         """In a forked child, which has none of the sinks' threads."""
         self._closed = self._is_forked = True
+
+    def _prepare(self, sink: Sink) -> str:
+        """Gives where it writes."""
+        if not isinstance(sink, BuiltinSink):
+            return type(sink).__name__
+        sink.use_catalog(self._catalog)
+        return sink.describe()
+
+    def _start(self, sink: Sink) -> None:
+        kind = sink.name if isinstance(sink, ScalarSink) else type(sink).__name__
+        self._seen[kind] += 1
+        name = kind if self._seen[kind] == 1 else f"{kind} {self._seen[kind]}"
+        self._workers = self._workers | {name: SinkWorker(sink)}  # our thread may be going through the old dict
 
     def _warn_of_trouble(self) -> None:
         others = "Training and the other sinks go on"

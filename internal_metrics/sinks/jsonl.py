@@ -6,6 +6,7 @@ import json
 import mmap
 import os
 import secrets
+import shutil
 import threading
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
@@ -16,15 +17,19 @@ from typing import Any
 from ..record import Columns, StepRecord
 from ..runfile.lines import (
     FIRST_LINE_BYTES,
+    MOST_LINE_BYTES,
     check_header,
     checkpoint_line,
     coverage_line,
+    end_line,
     header_lines,
     history_line,
     record_line,
     strict_json,
+    unchecked_line,
     window_line,
 )
+from ..runfile.status import Status
 from ..steps import Step
 from .base import BuiltinSink, append_whole, check_writable
 
@@ -47,6 +52,7 @@ class JsonlSink(BuiltinSink):
     _has_header = False
     _description: Mapping[str, Any] | None = None
     _coverage: Mapping[str, str | None] | None = None
+    _unchecked: Mapping[str, str] = {}
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         path = Path(path).expanduser().absolute()
@@ -56,6 +62,11 @@ class JsonlSink(BuiltinSink):
         self._name = self._given_name
         self._file: FileIO | None = None
         check_writable(self._folder, "JsonlSink")
+
+    @property
+    def folder(self) -> Path:
+        """The run file's."""
+        return self._folder
 
     def describe(self) -> str:
         return str(self._folder / (self._given_name or ""))
@@ -82,6 +93,23 @@ class JsonlSink(BuiltinSink):
             if changes := {tag: reason for tag, reason in coverage.items() if written.get(tag, "") != reason}:
                 self._write(coverage_line(changes))
         self._coverage = coverage
+
+    def begin(self) -> None:
+        """Write the header, so that a run that dies before its first record has a file."""
+        if not self._has_header:
+            self._write(b"")
+
+    def write_unchecked(self, reasons: Mapping[str, str]) -> None:
+        """Write what cannot be judged, or keep it for the header."""
+        if self._has_header:
+            self._write(unchecked_line(reasons))
+        self._unchecked = reasons
+
+    def write_end(self, status: Status) -> None:
+        """Write how the run has ended. One that never began is worth a file only if it crashed."""
+        may_be_resumed = self._given_name is not None and self._path().exists()  # a fresh header would rename it
+        if self._has_header or (status.state == "crashed" and not may_be_resumed):
+            self._write(end_line(status))
 
     def write_checkpoint(self, step: int, path: str | None) -> None:
         """Write that a checkpoint was saved after `step`."""
@@ -126,7 +154,7 @@ class JsonlSink(BuiltinSink):
 
     def close(self) -> None:
         self._name, self._has_header = self._given_name, False
-        self._description = self._coverage = None
+        self._description, self._coverage, self._unchecked = None, None, {}
         self._close_file()
 
     def _write(self, lines: bytes) -> None:
@@ -138,7 +166,8 @@ class JsonlSink(BuiltinSink):
 
     def _write_header(self, resumed_from: int | None) -> None:
         coverage = {} if self._coverage is None else {"coverage": self._coverage}
-        self._append(header_lines(resumed_from, self._catalog, {**(self._description or {}), **coverage}))
+        header = header_lines(resumed_from, self._catalog, {**(self._description or {}), **coverage})
+        self._append(header + (unchecked_line(self._unchecked) if self._unchecked else b""))
         self._has_header = True
 
     def _path(self) -> Path:
@@ -149,22 +178,43 @@ class JsonlSink(BuiltinSink):
 
     def _append(self, lines: bytes) -> None:
         """After a failure the file is opened anew, since the handle may be stale and the last line unfinished."""
+        if self._file is not None and _is_removed(self._file):
+            self._restore(self._file)
         try:
             if self._file is None:
                 self._folder.mkdir(parents=True, exist_ok=True)
                 if self._path().is_file():
                     _repair_end(self._path())
-                self._file = FileIO(self._path(), "a")  # unbuffered: a killed process loses no line that it wrote
+                self._file = FileIO(self._path(), "a+")  # unbuffered: a killed process loses no line that it wrote
             append_whole(self._file, lines)
         except OSError:
             with contextlib.suppress(OSError):
                 self._close_file()
             raise
 
+    def _restore(self, removed: FileIO) -> None:
+        """Somebody has removed the file, or its folder. The handle still has all its lines."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        _rename_existing(self._path())
+        removed.seek(0)
+        try:
+            with self._path().open("wb") as file:
+                shutil.copyfileobj(removed, file)
+        except OSError:
+            self._path().unlink(missing_ok=True)
+            raise
+        self._close_file()
+
     def _close_file(self) -> None:
         file, self._file = self._file, None
         if file is not None:
             file.close()
+
+
+def _is_removed(file: FileIO) -> bool:
+    with contextlib.suppress(OSError):  # a stale handle fails the write too
+        return not os.fstat(file.fileno()).st_nlink
+    return False
 
 
 def _relative(path: str, folder: Path) -> str | None:
@@ -190,7 +240,7 @@ def _repair_end(path: Path) -> None:
             return
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             end = content.rfind(b"\n") + 1
-            unfinished = content[end:]
+            unfinished = content[end : end + MOST_LINE_BYTES]
         try:
             json.loads(unfinished)
         except ValueError:

@@ -132,6 +132,13 @@ class TensorBoardSink(BuiltinSink):
             LocalEventFile(folder).add([*_events().restart_events(step), _events().eraser_event(step, stale)])
 
 
+def beside(writer: Any) -> TensorBoardSink:
+    """For a script's own writer, which may be tensorboardX's."""
+    sink = TensorBoardSink(getattr(writer, "log_dir", None) or writer.logdir)
+    sink._borrowed = writer
+    return sink
+
+
 def from_transformers(callback: Any) -> TensorBoardSink:
     writer = callback.tb_writer or getattr(callback, "logging_dir", None)
     if writer is None:

@@ -103,8 +103,10 @@ class Follower:
                     self._screen.say(f"Alert: {alert['message']}", "red", hang=2)
                 for note in entry.record["notes"]:
                     self._screen.say(f"Note: {brief(note)}", hang=2)
+        is_new |= self._verdict is not None and summary.verdict().ending.state != self._verdict.ending.state
         is_damaged = len(summary.source.reader.damaged) > damaged
         if self._as_json and (is_new or is_damaged):
+            self._verdict = summary.verdict()
             print_json(summary.to_json())
         elif is_new or is_damaged:
             if is_damaged:
@@ -121,5 +123,12 @@ class Follower:
             while len("  ".join(parts)) > self._screen.width and len(parts) > 2:
                 parts.pop()
             self._screen.say("  ".join(parts))
-        if not before or verdict.status != before.status or (verdict.worst and verdict.text != before.text):
+        if has_turned := bool(before and verdict.ending.state and verdict.ending.state != before.ending.state):
+            self._screen.say(f"State: {verdict.ending.state}", "bold")
+        if (
+            not before
+            or has_turned
+            or verdict.status != before.status
+            or (verdict.worst and verdict.text != before.text)
+        ):
             print_verdict(verdict, self._screen)

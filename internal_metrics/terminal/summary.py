@@ -52,7 +52,7 @@ class Summary:
 
     def verdict(self) -> Verdict:
         """As in the report."""
-        return judge(self.troubles, self.source.file)
+        return judge(self.troubles, self.source.reader)
 
     def curves(self, verdict: Verdict) -> dict[str, Curve]:
         """The loss, the families that the alerts rest on, and the usual ones."""
@@ -76,8 +76,12 @@ class Summary:
         curves, checkpoint = self.curves(verdict), verdict.checkpoint
         return {
             "status": verdict.status,
+            "state": verdict.ending.state,
             "verdict": verdict.text,
-            "last_step": troubles.last_step,
+            "ending": verdict.ending.to_json(),
+            "unchecked": [{"name": name, "reason": reason} for name, reason in verdict.unchecked.items()],
+            "superseded": [attempt.to_json() for attempt in verdict.superseded],
+            "last_step": max(troubles.last_step, verdict.ending.status.step if verdict.ending.status else 0),
             "worst": verdict.worst,
             "checkpoint": checkpoint and {"step": checkpoint.step, "path": checkpoint.path and str(checkpoint.path)},
             "alerts": list(verdict.alerts),
@@ -106,7 +110,8 @@ class Summary:
                 at = next((at for at, value in enumerate(values) if not math.isfinite(value)), 0)
             if family.name not in self._families:
                 self._families[family.name] = Curve(family.worse)
-            self._families[family.name].add(Point(step, values[at], own[at].partition("/")[2] or None))
+            layer = own[at].partition("/")[2]
+            self._families[family.name].add(Point(step, values[at], layer if layer not in ("", "total") else None))
 
 
 def steps_of(curves: dict[str, Curve]) -> tuple[int, int]:
@@ -116,11 +121,16 @@ def steps_of(curves: dict[str, Curve]) -> tuple[int, int]:
 
 
 def _by_family(tags: tuple[str, ...], catalog: Catalog) -> dict[Family, list[str]]:
-    """The tags of each family that has one number for each layer. A user's number for the whole run counts as one."""
+    """The tags of each family that has one number for each layer. A user's number for the whole run counts as one.
+
+    The gradient's norm is the total, as trainers print it.
+    """
     found: dict[Family, list[str]] = {}
     for tag in tags:
         name, _, layer = tag.partition("/")
         family = catalog.families.get(name)
         if family and family.axis in ("layer", "run") and layer != "total":
             found.setdefault(family, []).append(tag)
+    if "grad_norm/total" in tags:
+        found[catalog.families["grad_norm"]] = ["grad_norm/total"]
     return found

@@ -5,13 +5,15 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..record import Alert
-from ..runfile.verdict import Verdict, by_harm, place
+from ..runfile.ending import Ending
+from ..runfile.verdict import Superseded, Verdict, by_harm, place
 from .curve import ASCII_BLOCKS, BLOCKS, Curve, draw
 from .screen import Screen, number
 from .summary import COLUMNS, Summary, steps_of
 
 _MOST_ALERTS = 8
 _MOST_NOTES = 3
+_MOST_FRAMES = 6
 _NAME_WIDTH = 16
 _STYLES = {"trouble": "bold red", "healthy": "bold green"}
 
@@ -20,10 +22,14 @@ def print_summary(summary: Summary, screen: Screen) -> None:
     """The file, the verdict, the alerts and notes, and the curves."""
     verdict = summary.verdict()
     summary.source.print(screen)
+    if verdict.ending.state:
+        screen.say(f"State: {verdict.ending.state}", "dim")
     screen.say()
     print_verdict(verdict, screen)
+    _print_stack(verdict.ending, screen)
     _print_alerts(verdict.alerts, summary.troubles.alerts.left_out(), screen)
     _print_notes(summary.troubles.notes.kept(), summary.troubles.notes.left_out(), screen)
+    _print_superseded(verdict.superseded, screen)
     _print_curves(summary, summary.curves(verdict), screen)
 
 
@@ -35,6 +41,28 @@ def print_verdict(verdict: Verdict, screen: Screen) -> None:
 def brief(finding: Alert) -> str:
     """Its kind, step and place."""
     return f"{finding['kind']} at step {finding['step']:,}" + (f": {where}" if (where := place(finding)) else "")
+
+
+def _print_stack(ending: Ending, screen: Screen) -> None:
+    """The training thread's comes first. torch's calls of modules only stand between the frames that matter."""
+    stack = next(iter(ending.status.stacks.values()), []) if ending.is_dead and ending.status else []
+    if stack := [frame for frame in stack if not frame.startswith(("torch/nn/modules/module.py", "internal_metrics/"))]:
+        screen.say()
+        screen.say("Innermost calls" + ("" if ending.rank is None else f" on rank {ending.rank}"), "bold")
+        for frame in stack[-_MOST_FRAMES:]:
+            screen.say(frame, indent=2, hang=2)
+
+
+def _print_superseded(attempts: Sequence[Superseded], screen: Screen) -> None:
+    if not attempts:
+        return
+    screen.say()
+    screen.say(f"Superseded ({len(attempts):,})", "bold")
+    shown = sorted(range(len(attempts)), key=lambda at: (bool(attempts[at].alerts), at))[-_MOST_ALERTS:]
+    for at in sorted(shown):
+        screen.say(attempts[at].text, indent=2, hang=2)
+    if more := len(attempts) - len(shown):
+        screen.say(f"and {more:,} more", "dim", indent=2)
 
 
 def _print_alerts(alerts: Sequence[Alert], left_out: int, screen: Screen) -> None:
@@ -74,7 +102,7 @@ def _print_curves(summary: Summary, curves: dict[str, Curve], screen: Screen) ->
     first, last = steps_of(curves)
     width = min(COLUMNS, screen.width - _NAME_WIDTH, last - first + 1)
     screen.say()
-    screen.say(f"Steps {first:,} to {last:,}, with the worst layer of each sample", "bold")
+    screen.say(f"Steps {first:,} to {last:,}, with each sample's worst layer, or total grad_norm", "bold")
     for name, columns in summary.columns(curves, width).items():
         curve, label = curves[name], name
         if len(name) >= _NAME_WIDTH or not name.isascii():

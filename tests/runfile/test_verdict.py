@@ -18,7 +18,7 @@ from tests.support import build, padded
 def take_in(troubles, reader):
     for entry in read_unprefixed(reader, "records", "history"):
         troubles.add(entry)
-    return judge(troubles, reader.path)
+    return judge(troubles, reader)
 
 
 def verdict_of(file):

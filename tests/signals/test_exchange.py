@@ -94,7 +94,7 @@ def test_a_rank_has_three_connections_at_most_and_the_store_grows_with_the_ranks
 
     for world in (8, 32):
         assert max(on_ranks(world, connections, store := Store())) == 3
-        assert len(store.values) == world  # each parent's offer, and its withdrawal
+        assert len(store.values) == world // 2  # each parent's offer
         assert max(map(len, store.values)) < 200
 
 

@@ -58,7 +58,7 @@ def repeated_data(sample: BuiltinSample) -> Iterator[Finding]:
     Fires when ranks have the very same tokens and labels on two samples in a row, or on three if they once differed.
     """
     digests, memory = sample.fact(BatchDigests), sample.memory
-    if digests is None:
+    if digests is None or sample.facts.is_split:
         return
     groups = defaultdict(list)
     for rank, digest in digests.by_rank.items():

@@ -45,6 +45,7 @@ def grad_vanishing(sample: BuiltinSample) -> Iterator[Finding]:
     floor = sample.thresholds.grad_rms or sample.facts.adam_eps or _DEFAULT_EPS
     name = "Adam's epsilon" if floor == sample.facts.adam_eps else "the limit"
     low = {layer: rms for layer, rms in sample.finite("grad_rms").items() if rms * scale < floor}
+    low = {layer: rms for layer, rms in low.items() if layer not in sample.facts.outside_blocks}
     # Gradients vanish backwards too, so the last such block leads.
     for depth, layer in enumerate(outermost(low)):
         text = f"the gradient RMS is {low[layer]:.3g}, below {name} of {floor:.3g}"

@@ -37,16 +37,20 @@ def replica_drift(sample: BuiltinSample) -> Iterator[Finding]:
     if not apart:
         memory["were_rejoined"] = memory.pop("since", None) is not None or memory.get("were_rejoined", False)
         memory["in_step"] = 0
+        memory.pop("began_in_update", None)
         return
     means_to = not replicas.paused and (replicas.promised or any(one.same_gradient for one in replicas.parameters))
     memory["in_step"] = memory.get("in_step", 0) + 1 if means_to else 0
+    if "since" not in memory and all(one.same_gradient for one in apart):
+        memory["began_in_update"] = True  # later, other weights give other gradients too
     # Gradients that are not averaged make all others drift too, if they are clipped together.
-    apart = [one for one in apart if one.own_gradient] or apart
+    unaveraged = [] if memory.get("began_in_update") else [one for one in apart if one.own_gradient]
+    apart = unaveraged or apart
     since, worst = memory.setdefault("since", sample.step), max(apart, key=lambda one: one.difference)
     text = f"the ranks' copies of {listed(one.named for one in apart)} differ, by about {worst.difference:.2g} of "
     text += f"the norm in {worst.named.name}"
     if memory["in_step"] >= 2:
-        kind, cause = Diagnosis, "gradients" if worst.own_gradient else "updates"
+        kind, cause = Diagnosis, "gradients" if unaveraged else "updates"
     elif not means_to and since < sample.step and not memory.get("were_rejoined"):
         kind, cause = DiagnosisNote, "local"
     else:

@@ -13,9 +13,23 @@ from .process import PROCESS
 class Ours(CallbackBase):
     """Writes to --out, and marks its monitor as ours. It comes first among the bases of a trainer's adapter."""
 
+    _is_a_trainers = True
+    _is_running = False
+
     def _start(self, model: Any, folder: str | Path, *args: Any, **kwargs: Any) -> Monitor:
+        self._is_running = False  # it may be starting anew, which is not its trainer's end
         with PROCESS.building():
-            return super()._start(model, PROCESS.settings.out or folder, *args, **kwargs)
+            monitor = super()._start(model, PROCESS.settings.out or folder, *args, **kwargs)
+        if self._is_a_trainers:
+            PROCESS.trainer_begins()
+            self._is_running = True
+        return monitor
+
+    def _stop(self, *, error: bool = False) -> None:
+        was_running, self._is_running = self._is_running, False
+        super()._stop(error=error)
+        if was_running:
+            PROCESS.trainer_ends()
 
 
 class Added(Ours):

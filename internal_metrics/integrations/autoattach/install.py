@@ -11,6 +11,7 @@ from typing import Any
 from ...compat.patches import Patch
 from .loop import LoopFinder
 from .process import PROCESS
+from .trackers import TRACKERS
 
 _FINDER = LoopFinder()
 
@@ -84,6 +85,10 @@ def _wrap_megatron(module: Any) -> None:
     PROCESS.patches.replace(Patch.TRAINER_BEGINS, build, module, "get_megatron_optimizer")
 
 
+def _wrap_tensorboard(module: Any) -> None:
+    PROCESS.call_after(Patch.TENSORBOARD, TRACKERS.add_writer, module.SummaryWriter)
+
+
 PREPARATIONS: dict[str, Callable[[Any], None]] = {
     "torch": lambda _: _FINDER.wrap_torch(),
     "internal_metrics.monitor": lambda module: _before(
@@ -100,6 +105,8 @@ PREPARATIONS: dict[str, Callable[[Any], None]] = {
     "torchtitan.trainer": _wrap_torchtitan,
     "olmo_core.train.trainer": lambda module: _before(module.Trainer, "__post_init__", _attach_to_olmo_core),
     "megatron.core.optimizer": _wrap_megatron,
+    "torch.utils.tensorboard.writer": _wrap_tensorboard,
+    "tensorboardX.writer": _wrap_tensorboard,
     # The script's own `attach` would refuse an optimizer to which we are attached.
     "internal_metrics.integrations.megatron": lambda module: _before(
         module, "attach", lambda *_, **__: PROCESS.monitor_is_being_built()

@@ -1,7 +1,8 @@
-"""The places in torch at which a plain training loop shows itself: optimizers, scalers and compiled functions."""
+"""The places in torch at which a plain loop shows itself: optimizers, scalers, compiled code and checkpoints."""
 
 import functools
 import inspect
+import os
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -10,7 +11,10 @@ import torch
 
 from ...compat.dispatch import is_compiling
 from ...compat.patches import Patch
+from ...guard import Guard
+from .children import watch_children
 from .process import PROCESS
+from .saves import path_of
 
 if TYPE_CHECKING:
     from .steps import StepFollower
@@ -32,6 +36,26 @@ class LoopFinder:
             PROCESS.call_before(Patch.LAST_COLLECTIVE, self._before_destroying)
         PROCESS.patches.replace(Patch.COMPILED_FUNCTION, self._compile)
         PROCESS.patches.replace(Patch.EXPORT, self._export)
+        PROCESS.patches.intercept(Patch.SAVE, self._save, hide=True)
+        PROCESS.patches.intercept(Patch.LOAD, self._load, hide=True)
+        PROCESS.call_after(Patch.OPTIMIZER_STATE, lambda optimizer, *_, **__: PROCESS.loaded_optimizers.add(optimizer))
+        PROCESS.on_trainer_end = self._started
+        watch_children(lambda error: self._follower.finish(error) if self._follower else None)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=lambda: self._follower.after_fork() if self._follower else None)
+
+    def _save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = save(*args, **kwargs)
+        if self._follower is not None:
+            given = dict(zip(("obj", "f"), args, strict=False)) | kwargs
+            self._follower.after_save(given["obj"], given["f"])
+        return result
+
+    def _load(self, load: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = load(*args, **kwargs)
+        with Guard():
+            PROCESS.loaded_files.extend(filter(None, [path_of(args[0] if args else kwargs["f"])]))
+        return result
 
     def _export(self, export: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self._follower.paused(False, export, *args, **kwargs) if self._follower else export(*args, **kwargs)
@@ -55,7 +79,7 @@ class LoopFinder:
     def _started(self) -> "StepFollower | None":
         if PROCESS.has_trainer or PROCESS.script_has_monitor:
             return None
-        if self._follower is None:
+        if self._follower is None or self._follower.has_given_way:
             with PROCESS.contained("looking for the training loop"):
                 from .steps import StepFollower
 

@@ -70,6 +70,19 @@ def find_model(called: nn.Module | None, trained: set[int]) -> nn.Module | None:
     )
 
 
+def is_a_probe(model: nn.Module, watched: nn.Module, trained: set[int]) -> bool:
+    """Whether a model is a helper of the watched one: far smaller, or with the watched one inside as its backbone.
+
+    Another model of the script's own class is the next trial of a sweep, whatever its size.
+    """
+    bare, other = unwrap(model), unwrap(watched)
+    if bare is other or (type(bare) is type(other) and not isinstance(bare, nn.Sequential)):
+        return False
+    size, own = _size(watched), set(map(id, watched.parameters()))
+    beside = [parameter for parameter in model.parameters() if id(parameter) not in own]
+    return own.isdisjoint(trained) and sum(map(_numel, beside)) * _MINOR <= size
+
+
 def is_one_ranks_own(model: nn.Module, watched: nn.Module) -> bool:
     """In a job of several ranks: whether a model looks like a probe that this rank fits beside the job's model."""
     if not (dist.is_available() and dist.is_initialized()) or dist.get_world_size() == 1 or _spans_ranks(model):
@@ -92,11 +105,11 @@ def _direct_parts(module: nn.Module) -> Iterable[nn.Module]:
 
 
 def _size(model: nn.Module) -> int:
-    return sum(getattr(parameter, "ds_numel", None) or _numel(parameter) for parameter in model.parameters())
+    return sum(map(_numel, model.parameters()))
 
 
 def _numel(parameter: nn.Parameter) -> int:
-    return 0 if nn.parameter.is_lazy(parameter) else parameter.numel()
+    return 0 if nn.parameter.is_lazy(parameter) else getattr(parameter, "ds_numel", None) or parameter.numel()
 
 
 def _without_copies(model: nn.Module, trained: set[int]) -> nn.Module:

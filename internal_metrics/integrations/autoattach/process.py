@@ -1,6 +1,8 @@
 """Who monitors this process: at most one of our attachments, and none if the script monitors itself."""
 
 import contextlib
+import weakref
+from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,9 +20,13 @@ class Process:
         self.settings = Settings.from_environment()
         self.script_has_monitor = False
         self.has_trainer = False
-        """Whether a trainer has begun to train, so that its optimizer is not taken for a plain loop's."""
+        """Whether a trainer is at work, so that its optimizer is not taken for a plain loop's."""
         self.on_displaced: Callable[[], None] | None = None
         """Ends the latest attachment."""
+        self.on_trainer_end: Callable[[], object] = lambda: None
+        self.loaded_files: deque[str] = deque(maxlen=64)
+        """The latest that `torch.load` has read."""
+        self.loaded_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._building = False
         self.say = Notices(as_warnings=False)
         """It prints, since a script that knows nothing of us may have filters that hide warnings."""
@@ -28,10 +34,16 @@ class Process:
         """For the life of the process."""
 
     def trainer_begins(self) -> None:
-        """From now on, only trainers are attached to."""
+        """Until `trainer_ends`, only trainers are attached to."""
         if not self.has_trainer:
             self.has_trainer = True
             self.displace()
+
+    def trainer_ends(self) -> None:
+        """A plain loop may follow."""
+        if self.has_trainer:
+            self.has_trainer, self.on_displaced = False, None
+            self.on_trainer_end()
 
     @contextlib.contextmanager
     def building(self) -> Iterator[None]:

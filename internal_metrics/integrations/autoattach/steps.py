@@ -4,9 +4,7 @@ Between steps, every call of a module is intercepted. During a step, and inside 
 """
 
 import atexit
-import contextlib
 import multiprocessing.util
-import os
 import sys
 import threading
 import traceback
@@ -15,6 +13,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.utils.data import get_worker_info
 
@@ -25,18 +24,21 @@ from ...compat.optimizers import inside_another_step, listen
 from ...compat.patches import Patch
 from ...compat.patching import Patches, lock, never_compiled_alone
 from ...engines.base import with_wrapped
-from ...guard import Guard
+from ...guard import Guard, described
 from ...hooks.cuda_graphs import is_capturing
-from .models import find_model, holds_any, is_one_ranks_own, parameters_of, runs_a_pipeline, trained_roots
+from ...hooks.discovery.wrappers import unwrap
+from .models import find_model, holds_any, is_a_probe, is_one_ranks_own, parameters_of, runs_a_pipeline, trained_roots
 from .process import PROCESS
 from .watched import Watched
+
+_STEPS_OF_A_TURN = 8  # models that take turns more often are trained together, and the monitor stays with one
 
 
 class StepFollower:
     """Finds the model at its first training forward pass, and takes its monitor through the steps."""
 
     def __init__(self, scalers: "list[weakref.ref[Any]]") -> None:
-        self.closed = False
+        self.closed = self.has_given_way = False
         self._scalers = scalers
         self._optimizers: list[weakref.ref[Any]] = []
         self._new: list[weakref.ref[Any]] = []
@@ -45,6 +47,8 @@ class StepFollower:
         self._parts: set[int] | None = None
         """The ids of the modules in the new optimizers' models, frozen ones too."""
         self._watched: Watched | None = None
+        self._earlier: weakref.WeakKeyDictionary[nn.Module, dict[str, Any]] = weakref.WeakKeyDictionary()
+        """The states of the models that were watched before, in case their training goes on."""
         self._interception, self._hooks = Patches(PROCESS.say), Patches(PROCESS.say)
         self._pauses: dict[int, tuple[int, bool]] = {}
         """By the id of a running `paused` frame: its thread, and whether it is calling compiled code."""
@@ -52,8 +56,6 @@ class StepFollower:
         self._began_by: Any = None
         self._thread: int | None = None  # the one that last stepped an optimizer of the watched model
         listen(self._hooks, None, self._after_optimizer_step)
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(after_in_child=self._after_fork)
 
     def contained(self) -> Guard:
         """A failure in this block ends the monitoring, and not the training."""
@@ -62,7 +64,8 @@ class StepFollower:
     def add_optimizer(self, optimizer: Any) -> None:
         """Look for its model in the forward passes to come."""
         self._optimizers, self._new = (
-            [weakref.ref(item) for item in (*_alive(known), optimizer)] for known in (self._optimizers, self._new)
+            [weakref.ref(item) for item in (*(other for other in _alive(known) if other is not optimizer), optimizer)]
+            for known in (self._optimizers, self._new)
         )
         self._passed_over.clear()
         self._parts = None
@@ -99,17 +102,23 @@ class StepFollower:
                     watched.note_step(inner)
             self._end_step_if_over()
 
-    def finish(self) -> None:
+    def after_save(self, value: Any, target: Any) -> None:
+        """`torch.save` has written a value, on any thread."""
+        if (watched := self._watched) is not None:
+            with Guard(lambda error: PROCESS.say(f"a checkpoint was not noted ({described(error)})", "save")):
+                watched.after_save(value, target, is_training_thread=self._is_training_thread())
+
+    def finish(self, error: BaseException | None = None) -> None:
         """End the watched model's run. Another may follow."""
         watched, self._watched = self._watched, None
-        self._new = list(self._optimizers)
         if watched is not None:
+            self._new = list(self._optimizers)
             with self.contained():
                 try:
                     if watched.is_updated:
                         watched.end_step()
                 finally:
-                    watched.close(error=hasattr(sys, "last_value"))  # set by an exception that ends the script
+                    self._earlier[watched.bare] = watched.close(error)
         self._update_interception()
 
     def close(self) -> None:
@@ -119,13 +128,17 @@ class StepFollower:
         self.finish()
 
     def give_way(self) -> None:
-        """Stop for good, since a trainer or the script takes over."""
-        needless = self._watched.file_without_steps() if self._watched else None
+        """Stop, since a trainer or the script takes over."""
+        self.has_given_way = True
         self.close()
-        if needless is not None:
-            with contextlib.suppress(OSError):
-                needless.unlink()
-                needless.parent.rmdir()
+
+    def after_fork(self) -> None:
+        """A child leaves its parent's monitor alone. What it trains is a run of its own, unless it is a rank's."""
+        if self._watched is not None:
+            self._watched, self._new, self._thread, self._pauses = None, [], None, {}
+            self.closed |= dist.is_available() and dist.is_initialized()
+            self._update_interception()
+        self._earlier.clear()
 
     @never_compiled_alone
     def _call_module(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -163,7 +176,7 @@ class StepFollower:
         if not promising and self._parts is None:
             self._parts = {id(part) for root in trained_roots(None, trained) for part in root.modules()}
         model = find_model(module, trained) if promising or id(module) in (self._parts or ()) else None
-        if model is None or (self._watched is not None and is_one_ranks_own(model, self._watched.model)):
+        if model is None or self._is_beside_the_run(model, trained):
             self._passed_over.update({id(part): part for part in ([caller] if module is None else module.modules())})
             return
         if runs_a_pipeline():  # building the monitor would wait for stages that are waiting for this one's output
@@ -177,11 +190,36 @@ class StepFollower:
         if len(scalers) > 1:
             PROCESS.say("of several GradScalers, the last is taken for this model's. If it is not, gradients are off")
         before, self._watched, self._new = self._watched, None, []
-        self._watched = Watched(model, engines[-1:] or owners, scalers[-1] if scalers else None, before)
+        state = self._earlier.pop(bare := unwrap(model), None)
+        if before is not None and before.bare is bare:
+            state = before.close(goes_on=True)
+        elif before is not None:
+            earlier = before.close()
+            if state is None or before.steps - before.first_step >= _STEPS_OF_A_TURN:
+                self._earlier[before.bare] = earlier
+        self._watched = Watched(model, engines[-1:] or owners, scalers[-1] if scalers else None, state)
         # Ahead of the monitor's own exit handler. A process that multiprocessing forked runs only the second kind.
         atexit.unregister(self.close)
         atexit.register(self.close)
         multiprocessing.util.Finalize(None, self.close, exitpriority=0)
+
+    def _is_beside_the_run(self, model: nn.Module, trained: set[int]) -> bool:
+        if self._watched is None or unwrap(model) in self._earlier:
+            return False
+        return is_a_probe(model, self._watched.model, trained) or is_one_ranks_own(model, self._watched.model)
+
+    def _after_other_step(self, optimizer: Any) -> None:
+        """Of an optimizer that is not the watched model's. Its model is watched from its next step, if that is due."""
+        if self._watched is None and any(item is optimizer for item in _alive(self._new)):
+            return
+        trained = parameters_of(optimizer)
+        earlier = next((state for model, state in self._earlier.items() if holds_any(model, trained)), None)
+        if earlier is not None:
+            earlier.update(step=earlier["step"] + 1, tokens=None)
+        if earlier is not None or self._watched is None:
+            self.add_optimizer(optimizer)
+        else:
+            self._watched.leave_out("another optimizer trains something else")
 
     @never_compiled_alone
     def _after_optimizer_step(self, optimizer: Any, args: Any, kwargs: Any) -> None:
@@ -192,10 +230,11 @@ class StepFollower:
             return
         with self.contained():
             self._forget_interrupted_pauses()
-            if watched is None or watched.engine is not None or self.closed:
+            if self.closed or (watched is not None and watched.engine is not None):
                 self._update_interception()
-            elif id(optimizer) not in watched.optimizer_ids:
-                PROCESS.say(f"only {type(watched.bare).__name__} is watched. Another optimizer trains something else")
+            elif watched is None or id(optimizer) not in watched.optimizer_ids:
+                self._after_other_step(optimizer)
+                self._update_interception()
             elif not is_capturing():
                 self._thread = threading.get_ident()
                 try:
@@ -274,16 +313,11 @@ class StepFollower:
     def _update_interception(self) -> None:
         with lock:
             watched = self._watched
-            between_steps = watched is None or not watched.in_step or watched.is_updated
+            between_steps = bool(self._new) if watched is None else not watched.in_step or watched.is_updated
             if not between_steps or self._pauses or self.closed:
                 self._interception.close()
             elif not self._interception:
                 self._interception.intercept(Patch.MODULE_CALL, self._call_module)
-
-    def _after_fork(self) -> None:
-        """A child, such as a DataLoader's worker, must leave its parent's monitor alone."""
-        if self._watched is not None:
-            self._watched, self.closed = None, True
 
 
 def _alive(references: "list[weakref.ref[Any]]") -> list[Any]:

@@ -1,22 +1,32 @@
 """The monitor of one model in a plain loop, and which of its optimizers have stepped."""
 
-import itertools
+import contextlib
+import os
 from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
+from ...core.description import class_name
+from ...guard import Guard, described
 from ...hooks.discovery.wrappers import unwrap
+from ...runfile.load import RUN_FOLDER
 from .callbacks import Added
 from .models import parameters_of
 from .process import PROCESS
+from .resume import find_earlier, state_after, steps_taken
+from .saves import Saved, holds_the_weights, path_of
+from .trackers import TRACKERS
 
 
 class Watched(Added):
     """A step is open from a training forward pass until each of the model's optimizers has stepped."""
 
-    def __init__(self, model: nn.Module, optimizers: list[Any], scaler: Any, before: "Watched | None") -> None:
+    _is_a_trainers = False
+
+    def __init__(self, model: nn.Module, optimizers: list[Any], scaler: Any, state: dict[str, Any] | None) -> None:
+        """`state` is from `close()`, if this process has trained the model before."""
         super().__init__()
         self.model, self.bare, self.optimizers, self.scaler = model, unwrap(model), optimizers, scaler
         self.module_ids = {id(module) for module in model.modules()}
@@ -27,18 +37,17 @@ class Watched(Added):
         self.stepped: set[int] = set()
         self._expected = set(self.optimizer_ids)
         self._has_stepped = False
-        state = None
-        if before is not None and before.bare is self.bare and before.monitor is not None:
-            state = before.monitor.state_dict()
+        self._saved: Saved | None = None
+        self._trackers: set[str] = set()
+        state = state or self._resumed_state()
         self._is_fresh = state is None
-        if before is not None:
-            before.close()
-        self.steps = state["step"] if state else _steps_taken(optimizers)
+        self.steps = self.first_step = state["step"] if state else steps_taken(optimizers)
         is_main_rank = not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
         # ZeroRedundancyOptimizer keeps an optimizer for this rank's share, whose state is not the model's.
         shares = [vars(item).get("optim") for item in optimizers]
         given = [item for item in optimizers if item is not self.engine and item not in shares]
         self._monitor = self._start(model, ".", is_main_rank, [], self.steps, state, optimizer=given, scaler=scaler)
+        self._is_main_rank = is_main_rank
         if is_main_rank:
             self._state_limits()
 
@@ -50,6 +59,11 @@ class Watched(Added):
     def begin_step(self) -> None:
         """Before the step's first forward pass."""
         self.stepped = set()
+        self._follow_rename()
+        if self._is_main_rank:
+            with Guard(lambda error: PROCESS.say(f"the script's tracker gets no tags ({described(error)})")):
+                for sink in TRACKERS.new_sinks(self._trackers):
+                    self._monitor._run.add_sink(sink)
         self._monitor.begin_step()
 
     def note_step(self, optimizer: Any) -> None:
@@ -91,33 +105,62 @@ class Watched(Added):
         self.steps += 1
         self._monitor.load_state_dict(self._monitor.state_dict() | {"step": self.steps})
 
-    def close(self, *, error: bool = False) -> None:
-        """Write the last steps, and detach."""
-        self._stop(error=error)
+    def after_save(self, value: Any, target: Any, *, is_training_thread: bool) -> None:
+        """`torch.save` has written a value."""
+        if (path := path_of(target)) and os.path.isfile(path) and holds_the_weights(value, self.bare):
+            self._follow_rename()
+            self._saved = Saved(path, os.stat(path).st_ino, self.steps + self.is_updated)
+            self._monitor.log_checkpoint(path, step=self._saved.step)
+            if is_training_thread and not self.in_step and self._monitor._run.exchange.world == 1:
+                self._monitor.state_dict()  # writes the history up to here, for a resume
 
-    def file_without_steps(self) -> Path | None:
-        """The run file, if no step has ended. Ask before `close()`, which writes the unfinished step to it."""
-        if self._is_fresh and not self._has_stepped and not self.stepped and self._run_file is not None:
-            return Path(self._run_file.describe(), self._run_file.state_dict()["file"])
+    def leave_out(self, what: str) -> None:
+        """Say that something else trains beside the model, on the console and in the verdict."""
+        PROCESS.say(f"only {type(self.bare).__name__} is watched. {what[0].upper()}{what[1:]}")
+        self._monitor._run.leave_unchecked("model", f"a model was left out: {what}")
+
+    def close(self, error: BaseException | None = None, *, goes_on: bool = False) -> dict[str, Any]:
+        """Write the last steps, and detach. Gives the state with which this process can go on training the model.
+
+        With `goes_on`, that follows at once and on all ranks.
+        """
+        monitor, run_file = self._monitor, self._run_file and self._run_file.state_dict()
+        state = monitor.state_dict() if goes_on else None
+        self._follow_rename()
+        monitor._run.note(error)
+        self._stop()
+        if self._is_fresh and not self._has_stepped and not monitor._run.has_failed and self._is_main_rank and run_file:
+            with contextlib.suppress(OSError):  # a forward pass with gradients is no run
+                (needless := self._folder / run_file["file"]).unlink()
+                needless.parent.rmdir()
+        state = (state or monitor.state_dict()) | {"sinks": {"JsonlSink": run_file}, "optimizers_with_moments": []}
+        state.get("alerts", {})["same_weights"] = True
+        return state
+
+    @property
+    def _folder(self) -> Path:
+        return Path(self._run_file.folder if self._run_file else Path(PROCESS.settings.out or ".", RUN_FOLDER))
+
+    def _resumed_state(self) -> dict[str, Any] | None:
+        """A run is resumed if its optimizer is. One that loads only weights is a new run."""
+        count = steps_taken(self.optimizers)
+        if count or any(item in PROCESS.loaded_optimizers for item in self.optimizers):
+            with Guard(lambda error: PROCESS.say(f"the earlier run could not be read ({described(error)})")):
+                if earlier := find_earlier(self._folder, class_name(self.model), count, PROCESS.loaded_files):
+                    return state_after(earlier, self.config, loss_scaled=self.scaler is not None)
         return None
+
+    def _follow_rename(self) -> None:
+        saved, self._saved = self._saved, None
+        if saved is not None and (path := saved.renamed_to()):
+            self._monitor.log_checkpoint(path, step=saved.step)
 
     def _state_limits(self) -> None:
         if self.config.on_alert == "save":
             PROCESS.say("on_alert='save' needs a trainer that saves checkpoints. In this loop, alerts only warn")
         own = {id(parameter) for parameter in self.model.parameters()}
         if outside := set().union(*map(parameters_of, self.optimizers)) - own:
-            PROCESS.say(
-                f"only {type(self.bare).__name__} is watched. The optimizer has {len(outside)} more parameter tensors, "
+            self.leave_out(
+                f"the optimizer has {len(outside)} more parameter tensors, "
                 "which grad_norm and the other totals leave out"
             )
-
-
-def _steps_taken(optimizers: list[Any]) -> int:
-    """The optimizers' own count, which a resumed run has loaded. Some keep none, such as SGD."""
-    counts = [0]
-    for optimizer in optimizers:
-        if isinstance(optimizer, nn.Module):
-            return int(optimizer.global_steps)  # type: ignore[arg-type]
-        states = itertools.chain(optimizer.param_groups, itertools.islice(optimizer.state.values(), 8))
-        counts += [int(state["step"]) for state in states if isinstance(state, dict) and "step" in state]
-    return max(counts)

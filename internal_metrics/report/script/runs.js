@@ -6,7 +6,7 @@ async function unpack(text) {
 }
 
 const { runs: allRuns, headlines, overMean } = await unpack(document.getElementById("data").textContent);
-const runs = allRuns.filter((run) => run.status !== "empty");
+const runs = allRuns.filter((run) => run.families);
 const COLORS = ["#2563c9", "#e0701a", "#a347ba", "#1b9a78", "#8a6d1d", "#d1457c", "#3aa5c9", "#5c6675"];
 const ALERT_COLOR = "#c62f2f";
 // The built-in families, then those of each run's own metrics.

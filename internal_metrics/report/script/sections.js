@@ -10,11 +10,24 @@ function fill(id, ...children) {
   document.querySelector("nav").append(element("a", { href: `#${id}` }, section.firstChild.textContent));
 }
 
+function stacksOf(run) {
+  if (!run.stacks?.length) return null;
+  const text = run.stacks.map(([thread, frames]) => [thread, ...frames].join("\n  ")).join("\n\n");
+  return element("details", {}, element("summary", {}, "Python stacks"), element("pre", { className: "sideways" }, text));
+}
+
+function supersededOf(run) {
+  if (!run.superseded?.length) return null;
+  const items = run.superseded.map(([text, alerts]) => element("li", {}, text, ...alerts.map((message) => element("p", {}, muted(message)))));
+  const open = run.superseded.length <= 3;
+  return element("details", { open }, element("summary", {}, `Superseded attempts (${count(items.length)})`), element("ul", {}, ...items));
+}
+
 function verdictCard(run) {
-  const span = run.status === "empty" ? null : muted(steps(run.firstStep, run.lastStep));
+  const span = muted([run.state, run.families && steps(run.firstStep, run.lastStep)].filter(Boolean).join(" · "));
   const verdict = element("p", { className: "verdict" }, run.verdict, " ", run.worst ? link("Open the incident", () => openIncident(run.worst)) : null);
   const warnings = run.warnings.map((warning) => element("p", { className: "warning" }, `Warning: ${warning}.`));
-  const node = card(runName(run), span, verdict, ...warnings, element("p", { className: "source muted" }, run.source));
+  const node = card(runName(run), span, verdict, stacksOf(run), supersededOf(run), ...warnings, element("p", { className: "source muted" }, run.source));
   node.classList.add(run.status);
   return node;
 }

@@ -28,6 +28,8 @@ MODULES = (
     "olmo_core.train.trainer",
     "megatron.core.optimizer",
     "internal_metrics.integrations.megatron",
+    "torch.utils.tensorboard.writer",
+    "tensorboardX.writer",
 )
 """The keys of `install.PREPARATIONS`. They are needed here, since one of these may be what imports torch."""
 
