@@ -94,7 +94,7 @@ class Monitor:
         sinks, metrics, rules = check_sinks(sinks), check_metrics(metrics), check_rules(rules)
         self._saw_nonfinite = False
         self._run = run = Run(config)
-        self._on_abandon = weakref.finalize(self, _close_abandoned, run)
+        self._on_abandon = weakref.finalize(self, _close_abandoned, run, os.getpid())
         self._on_abandon.atexit = False  # that would come after the trackers' own exit handlers
         _OPEN[run] = atexit.register(functools.partial(_close, run, error=False))
         if multiprocessing.parent_process() is not None:  # a forked child may end without running `atexit`
@@ -298,8 +298,10 @@ def _close_all() -> None:
         handler()
 
 
-def _close_abandoned(run: Run) -> None:
+def _close_abandoned(run: Run, pid: int) -> None:
     """The garbage collector may call this anywhere, also where a lock is held that closing needs."""
+    if pid != os.getpid():  # in a forked child, perhaps before `_leave_all_to_parent`
+        return
     if run.is_live:
         closer = threading.Thread(target=_close, args=(run,), kwargs={"error": False}, name="internal-metrics closing")
         closer.start()

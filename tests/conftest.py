@@ -7,6 +7,9 @@ import torch
 
 from internal_metrics import notices
 
+pytest.register_assert_rewrite("tests.commands")
+from .commands import cli  # noqa: E402, F401
+
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from ..guard import Guard
 from .private import lookup
 
-_BACKEND = re.compile(r"gloo|nccl|xccl|monitoredBarrier", re.IGNORECASE)
+_BACKEND = re.compile(r"gloo|nccl|xccl|monitoredBarrier|pair closure", re.IGNORECASE)
 _TIMEOUT = re.compile(r"timed out|time ?out|failed to pass monitoredBarrier", re.IGNORECASE)
 _LOST = re.compile(
     r"by peer|connection (closed|reset)|broken pipe|remote process exited|RemoteError|aborted", re.IGNORECASE

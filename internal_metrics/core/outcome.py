@@ -1,5 +1,6 @@
 """Tell the run file how the run stands: that it has begun, what cannot be judged, and how it has ended."""
 
+import functools
 import logging
 import math
 import sys
@@ -43,9 +44,10 @@ class Outcome:
         say: Notices,
     ) -> None:
         self._state, self._exchange, self._crashes, self._sinks, self._folder = state, exchange, crashes, sinks, folder
-        self._say, self._patches, self._unchecked, self._has_begun = say, Patches(say), dict[str, str](), False
+        self._patches, self._unchecked, self._has_begun = Patches(say), dict[str, str](), False
         self._earlier = {_identity(sys.exc_info()[1]), _identity(getattr(sys, "last_value", None))}
         self._status: Status | None = None
+        self._fail = functools.partial(_say_failure, say)
         self._watchdog = folder and Watchdog(model, state, exchange, crashes, folder, sinks.begin, self._fail)
 
     def attempt(self) -> dict[str, Any]:
@@ -131,8 +133,9 @@ class Outcome:
                     self.note(error)
             raise
 
-    def _fail(self, error: Exception) -> None:
-        self._say(f"the run's status could not be written ({described(error)}). Training goes on", "status")
+
+def _say_failure(say: Notices, error: Exception) -> None:
+    say(f"the run's status could not be written ({described(error)}). Training goes on", "status")
 
 
 def _identity(error: BaseException | None) -> tuple[int, type]:

@@ -24,7 +24,7 @@ from ..sinks.group import SinkGroup
 from ..state import StepState
 from .capture import Capture
 from .collector import Collector
-from .description import Description
+from .description import Description, layer_names
 from .logged import LoggedNames
 from .outcome import Outcome
 from .publisher import Publisher
@@ -75,6 +75,9 @@ class Parts:
         names_of_all_stages = check_layers(layers, config, topology, say)
         rows = self.side_files.recent_rows
         self.collector = Collector(layers, config, topology, training, self.state, say, metrics, rows)
+        if topology.pipeline.size > 1:
+            own = layer_names(layers, self.collector.context.parameters.others()).layers
+            names_of_all_stages = names_of_all_stages._replace(layers=topology.from_all_stages(own))
         self.capture = Capture(model, self.collector, self.report)
         self._undo[1:1] = [self.capture.let_go]
         judging = sorted(rule.__name__ for rule in rules), config.alerts, config.mute, repr(config.thresholds)

@@ -279,17 +279,16 @@ class Run:
         self.say(f"the monitor could not be set up ({described(error)}). Training goes on without it")
 
     def _prepare_step(self) -> bool:
-        with Guard(self.report):
-            self.parts.description.give_once()
-            self.parts.outcome.begin_step()
         if not self.exchange.failure and self.parts.capture.has_model_changed():
             with Guard(lambda error: self.exchange.fail(f"the model has changed, and is lost ({described(error)})")):
                 self._follow_model()
-        if self._detach_if_stopped():
-            return False
-        self.parts.capture.before_each_cuda_capture(self.finish_pending)
-        self.parts.capture.begin_step()
-        return True
+        if is_measured := not self._detach_if_stopped():
+            self.parts.capture.before_each_cuda_capture(self.finish_pending)
+            self.parts.capture.begin_step()
+        with Guard(self.report):
+            self.parts.description.give_once()
+            self.parts.outcome.begin_step()
+        return is_measured
 
     def _follow_model(self) -> None:
         def empty_table() -> None:

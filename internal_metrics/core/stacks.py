@@ -80,7 +80,7 @@ def place_of(stack: Stack, model: nn.Module | None, *, in_step: bool) -> Place:
         phase=phase,
         module=names[id(own[-1])] or None if own else None,
         collective=calls[-1] if calls else None,
-        line=lines[-1] if lines else None,
+        line=lines[-1] if lines and phase != "backward" else None,
     )
 
 

@@ -1,5 +1,6 @@
 """A run's attempts: each begins with a header, and lasts until its end line or the next resume."""
 
+from collections import deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -7,7 +8,7 @@ from ..record import Alert
 from .lines import EndLine, Header, HistoryLine, Line, RecordLine, UncheckedLine
 from .status import Process, Status
 
-_MOST_ALERTS = 1000
+_MOST_OF_A_KIND = 20
 
 
 @dataclass
@@ -21,8 +22,8 @@ class Attempt:
     last_step: int = 0
     end: Status | None = None
     unchecked: dict[str, str] = field(default_factory=dict)
-    alerts: list[tuple[int, Alert]] = field(default_factory=list)
-    """Each with its record's step."""
+    alerts: dict[str, deque[tuple[int, Alert]]] = field(default_factory=dict)
+    """The last of each kind, each with its record's step."""
 
 
 class Attempts(list[Attempt]):
@@ -51,11 +52,14 @@ class Attempts(list[Attempt]):
             attempt.last_step = max([attempt.last_step, *line.columns["step"][-1:]])
         elif isinstance(line, RecordLine):
             attempt.last_step = max(attempt.last_step, line.record["step"])
-            room = _MOST_ALERTS - len(attempt.alerts)
-            attempt.alerts += [(line.record["step"], alert) for alert in line.record["alerts"][:room]]
+            for alert in line.record["alerts"]:
+                attempt.alerts.setdefault(alert["kind"], deque(maxlen=_MOST_OF_A_KIND)).append(
+                    (line.record["step"], alert)
+                )
 
     def earlier(self) -> Iterable[tuple[Attempt, int, list[Alert]]]:
         """Each attempt but the last, with its last step that still counts, and its alerts beyond that step."""
         for number, attempt in enumerate(self[:-1], 1):
             kept = min(later.resumed_from for later in self[number:])
-            yield attempt, kept, [alert for step, alert in attempt.alerts if step > kept]
+            alerts = [alert for own in attempt.alerts.values() for step, alert in own if step > kept]
+            yield attempt, kept, sorted(alerts, key=lambda alert: alert["step"])

@@ -46,7 +46,7 @@ def overwritten(lines: Sequence[CheckpointLine], last_good: int, kept: Checkpoin
     ]
     if not good:
         return None
-    step, path = max(good)
+    step, path = max(reversed(good), key=lambda line: line.step)  # a file may have been renamed
     assert path is not None
     name = f"{Path(path).name} of step {step:,}"
     return f"The last good checkpoint, {name}, was overwritten by that of step {latest[path]:,}."

@@ -32,7 +32,8 @@ class Superseded(NamedTuple):
 
     @property
     def text(self) -> str:
-        kinds = ", ".join(dict.fromkeys(f"{alert['kind']} at step {alert['step']:,}" for alert in self.alerts[:3]))
+        worst = sorted(self.alerts, key=by_harm)
+        kinds = ", ".join(dict.fromkeys(f"{alert['kind']} at step {alert['step']:,}" for alert in worst[:3]))
         text = f"An attempt reached step {self.last_step:,}, and the run went on from step {self.resumed_from:,}."
         return " ".join(filter(None, [text, self.ending.text, kinds and f"It had raised {kinds}."]))
 

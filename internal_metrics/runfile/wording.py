@@ -48,7 +48,7 @@ def killed(main: Status, first: Sequence[Status], groups: Sequence[list[Status]]
     who = f"{_named(first)} ended" if first else "the process ended" if ranks == 1 else "it ended"
     text += f": {who} without a word, as on SIGKILL, SIGTERM or a crash in native code."
     if groups:
-        text += f" By then {_places(groups, ranks, is_complete=not first)}."
+        text += f" Meanwhile {_places(groups, ranks, is_complete=not first)}."
     if main.host_memory and main.host_room is not None and main.host_room < _NEARLY_FULL * main.host_memory:
         text += f" Host memory was nearly full: {size(main.host_memory)} in use, and {size(main.host_room)} left."
     return text

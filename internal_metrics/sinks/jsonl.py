@@ -7,7 +7,6 @@ import mmap
 import os
 import secrets
 import shutil
-import threading
 from collections.abc import Mapping, Sequence
 from datetime import datetime, timezone
 from io import FileIO
@@ -34,7 +33,6 @@ from ..steps import Step
 from .base import BuiltinSink, append_whole, check_writable
 
 _GONE = "the last sampled step did not give it"
-_NAMING = threading.Lock()  # a checkpoint may ask for the file's name while the first record is being written
 
 
 class JsonlSink(BuiltinSink):
@@ -78,6 +76,7 @@ class JsonlSink(BuiltinSink):
         self._close_file()
         if not self._given_name and (state or self._has_header):
             self._name = Path(state["file"]).name if state else None
+            vars(self).pop("_drawn", None)
         self._has_header = False
         self._write_header(step)
 
@@ -154,6 +153,7 @@ class JsonlSink(BuiltinSink):
 
     def close(self) -> None:
         self._name, self._has_header = self._given_name, False
+        vars(self).pop("_drawn", None)
         self._description, self._coverage, self._unchecked = None, None, {}
         self._close_file()
 
@@ -171,10 +171,10 @@ class JsonlSink(BuiltinSink):
         self._has_header = True
 
     def _path(self) -> Path:
-        with _NAMING:
-            if self._name is None:
-                self._name = f"run-{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}.jsonl"
-            return self._folder / self._name
+        if self._name is None:  # a checkpoint may ask while the first line is being written, and one name must win
+            name = f"run-{datetime.now(timezone.utc):%Y%m%d-%H%M%S}-{secrets.token_hex(3)}.jsonl"
+            return self._folder / vars(self).setdefault("_drawn", name)
+        return self._folder / self._name
 
     def _append(self, lines: bytes) -> None:
         """After a failure the file is opened anew, since the handle may be stale and the last line unfinished."""

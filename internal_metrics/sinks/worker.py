@@ -166,21 +166,30 @@ class SinkWorker:
 
     def _run(self) -> None:
         while not self.finished:
-            with self._lock:
-                if self._failed:
-                    self._changed.wait_for(lambda: self._retry_now or self._closing, RETRY_SECONDS)
-                else:
-                    self._changed.wait_for(lambda: self._queue or self._closing)
-                task = self._failed or (self._take(0) if self._queue else None)
-                self._failed, self._retry_now, self._busy_since = None, False, time.monotonic()
-                last_try = self._closing
-            repeat = self._do(task)
-            with self._lock:
-                if repeat and last_try:  # what follows may depend on it, as records do on a resume
-                    self.disabled = True
-                self._failed = task if repeat and not last_try else None
-                self._busy_since, self.finished = None, task is None
-                self._changed.notify_all()
+            try:
+                self._take_turn()
+            except BaseException as error:  # the thread must live to close the sink
+                with self._lock:
+                    self.error, self.disabled, self._busy_since = error, True, None
+                    self.abandon()
+                    self._changed.notify_all()
+
+    def _take_turn(self) -> None:
+        with self._lock:
+            if self._failed:
+                self._changed.wait_for(lambda: self._retry_now or self._closing, RETRY_SECONDS)
+            else:
+                self._changed.wait_for(lambda: self._queue or self._closing)
+            task = self._failed or (self._take(0) if self._queue else None)
+            self._failed, self._retry_now, self._busy_since = None, False, time.monotonic()
+            last_try = self._closing
+        repeat = self._do(task)
+        with self._lock:
+            if repeat and last_try:  # what follows may depend on it, as records do on a resume
+                self.disabled = True
+            self._failed = task if repeat and not last_try else None
+            self._busy_since, self.finished = None, task is None
+            self._changed.notify_all()
 
     def _do(self, task: StepRecord | Task | None) -> bool:
         """Write a record, make a call, or with None close the sink. True if it is to be tried again."""
@@ -194,7 +203,7 @@ class SinkWorker:
             else:
                 self.sink.write(_copy(task))
                 self.written += 1
-        except BaseException as error:  # even SystemExit: the thread must live to close the sink
+        except BaseException as error:  # even SystemExit
             if task is None or may_pass(error):
                 self.error = self.error or error
                 if isinstance(self.sink, BuiltinSink):

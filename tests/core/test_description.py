@@ -63,7 +63,7 @@ def test_the_header_describes_the_run(tmp_path):
     assert header["versions"]["transformers"] == transformers.__version__
     assert sys.version.startswith(header["versions"]["python"])
     assert "torchtitan" not in header["versions"]
-    assert header["coverage"] == coverage
+    assert lines_with(tmp_path, "coverage")[0]["coverage"] == coverage
     assert coverage["in/grad_norm/model.layers.0"] == "its parameters are frozen"
 
 
@@ -105,12 +105,12 @@ def test_coverage_follows_the_run_and_a_resume(tmp_path):
     with Monitor(model, sinks=[JsonlSink(tmp_path), own], interval=1, checks=False) as monitor:
         train(monitor, model, 4)
         monitor.latest()
-        assert not lines_with(tmp_path, "coverage")
+        assert len(lines_with(tmp_path, "coverage")) == 1
         state = monitor.state_dict()
         model.transformer.h[1].requires_grad_(False)
         train(monitor, model)
         monitor.latest()
-        (line,) = lines_with(tmp_path, "coverage")
+        _, line = lines_with(tmp_path, "coverage")
         assert line["coverage"]["grad_norm/transformer.h.1"] == "its parameters are frozen"
         assert "grad_norm/transformer.h.0" not in line["coverage"]
         assert described(tmp_path)["coverage"] == monitor.coverage()
@@ -131,7 +131,7 @@ def test_the_last_coverage_has_a_reason_that_changed_while_the_tags_did_not(tmp_
             with monitor.step():
                 model(tokens())
         coverage = monitor.coverage()
-    assert "no backward pass" in lines_with(tmp_path, "format")[-1]["coverage"]["grad_norm/total"]
+    assert "no backward pass" in lines_with(tmp_path, "coverage")[0]["coverage"]["grad_norm/total"]
     assert coverage["grad_norm/total"] == "its parameters are frozen"
     assert described(tmp_path)["coverage"] == coverage
 

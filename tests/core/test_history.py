@@ -129,7 +129,8 @@ def test_a_trainers_later_numbers_reach_their_step(tmp_path):
             monitor.log_from_trainer({"eval_loss": torch.tensor(step / 2), "tokens": -1, "loss": 9, "name": "text"})
     history = load_history(tmp_path)
     assert (list(history["eval_loss"]), list(history["tokens"])) == ([0.5, 1, 1.5, 2], [16] * 4)
-    assert not {"loss", "name"} & set(history)
+    assert "name" not in history
+    assert 9 not in history["loss"]
 
 
 def test_throughput_is_the_mean_with_loading_and_without_evaluation_or_saving(time):

@@ -1,9 +1,11 @@
 """Scenarios for the checks that compare ranks. Each rank has a clock of its own, which collectives bring together."""
 
+import warnings
 from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
@@ -12,6 +14,7 @@ from internal_metrics import Monitor
 from internal_metrics.metrics import clock
 
 from ..alerts.silent import Labelled, Time, nan_in_backward
+from ..support import ListSink
 from ..toys import BareMoe, Nano, tokens
 
 
@@ -65,3 +68,65 @@ def expert_ranks(folder):
         with monitor.step():
             model(tokens(seed=dist.get_rank()))
         return monitor.latest(), chosen[0]
+
+
+def joined(folder, lengths):
+    """Two epochs under DDP's `join()`. Gives the alerts, the records' steps and the reasons in the coverage."""
+    model, sink = DistributedDataParallel(Nano(layers=1)), ListSink()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with warnings.catch_warnings(), Monitor(model, optimizer=optimizer, interval=2, sinks=[sink]) as monitor:
+        warnings.simplefilter("ignore")
+        for epoch in range(2):
+            with model.join():
+                for step in range(4 if lengths == "unequal" and dist.get_rank() else 6):
+                    with monitor.step():
+                        model(tokens(seed=100 * epoch + 2 * step + dist.get_rank())).square().mean().backward()
+                        optimizer.step()
+                        optimizer.zero_grad()
+    alerts = [alert["kind"] for record in sink.records for alert in record["alerts"]]
+    return alerts, [record["step"] for record in sink.records], monitor.coverage()["grad_norm/total"]
+
+
+def _summed(tensor):
+    dist.all_reduce(tensor := tensor.clone())
+    return tensor
+
+
+class _CutByHand(nn.Module):
+    """Megatron's tensor parallelism on plain tensors."""
+
+    def __init__(self, is_cut):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(8), nn.Linear(8, 16, bias=False), nn.Linear(16, 8, bias=False)
+        for weight in self.up.weight, self.down.weight:
+            weight.data, weight.tensor_model_parallel = (
+                torch.randn(2, *weight.shape)[dist.get_rank() * is_cut] / 8,
+                True,
+            )
+
+    def forward(self, hidden):
+        (shared := self.norm(hidden).clone()).register_hook(_summed)
+        part = self.down(self.up(shared).relu())
+        return hidden + _summed(part.detach()) + (part - part.detach())
+
+
+def cut_by_hand(folder, fault):
+    """With no mesh. Under "clips", only rank 0 clips the copied weights. Under "whole", the marks cut nothing."""
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Embedding(64, 8), _CutByHand(fault != "whole"), _CutByHand(fault != "whole"), nn.Linear(8, 64)
+    )
+    optimizer, alerts = torch.optim.SGD(model.parameters(), 0.1), []
+    settings = {"optimizer": optimizer, "on_alert": alerts.append, "interval": 3, "mute": ["straggler", "slowdown"]}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        with Monitor(model, **settings) as monitor:
+            for step in range(9):
+                with monitor.step():
+                    model(tokens(seed=step) % 64).square().mean().backward()
+                    for weight in model.parameters():
+                        if fault != "clips" or not dist.get_rank() or hasattr(weight, "tensor_model_parallel"):
+                            weight.grad.mul_(0.5)
+                    optimizer.step()
+                    optimizer.zero_grad()
+    return [alert["message"] for alert in alerts], monitor.coverage()

@@ -28,7 +28,8 @@ EXPECTED = {
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    scenarios = [*(f"faulty-{name}" for name in EXPECTED), "expert_ranks"]
+    scenarios = [*(f"faulty-{name}" for name in EXPECTED), "expert_ranks", "joined-equal", "joined-unequal"]
+    scenarios += [f"cut_by_hand-{fault}" for fault in ("none", "clips", "whole")]
     return launch(checks.__name__, scenarios, 2, tmp_path_factory.mktemp("checks"))
 
 
@@ -52,3 +53,22 @@ def test_expert_rank_imbalance(results):
     for record in records:
         imbalance = record["scalars"]["expert_rank_imbalance/transformer.h.0.mlp.gate"]
         assert imbalance == pytest.approx((by_rank.max() / by_rank.mean()).item(), rel=1e-12)
+
+
+def test_under_join_only_the_steps_that_the_ranks_took_together_are_recorded(results):
+    assert results("joined-equal")[0] == ([], [1, 2, 4, 6, 8, 10, 12], None)
+    alerts, steps, reason = results("joined-unequal")[0]
+    assert (alerts, steps) == ([], [1, 2, 4])
+    assert "under DDP.join(), rank 1 had fewer batches" in reason
+
+
+def test_tensor_parallelism_without_a_mesh(results):
+    alerts, coverage = results("cut_by_hand-none")[0]
+    assert not alerts
+    assert all("mesh=" in coverage[tag] for tag in ("tokens/step", "grad_norm/total", "weight_rms/1"))
+    (alert,), _ = results("cut_by_hand-clips")[0]
+    assert all(words in alert for words in ("replica_drift", "1.norm.weight", "clipping"))
+    assert "up.weight" not in alert
+    (alert,), coverage = results("cut_by_hand-whole")[0]
+    assert alert.startswith("repeated_data")
+    assert coverage["tokens/step"] is None

@@ -1,6 +1,7 @@
 """A program written against a release keeps working: its names, arguments, settings, commands, tags and values."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -128,6 +129,10 @@ def test_tags_and_values(release, name):
             assert {tag: record[kind][tag] for tag in expected} == expected
 
 
+_ADDED = re.compile(r"/history/(memory/|loss/|lr/group)|/scalars/grad_(norm|rms)/")
+"""What later releases measure beside the pinned values."""
+
+
 def flattened(value, path=""):
     if not isinstance(value, dict | list):
         return {path: value}
@@ -141,4 +146,7 @@ def flattened(value, path=""):
 def test_the_records_of_varied_runs(name):
     pinned = flattened(list(read("0.2.0", "records")[name].values()))
     close = {k: pytest.approx(v, rel=5e-4, abs=5e-6, nan_ok=True) for k, v in pinned.items() if isinstance(v, float)}
-    assert flattened(runs.comparable(runs.RUNS[name]())) == pinned | close
+    found = flattened(runs.comparable(runs.RUNS[name]()))
+    assert {
+        place: value for place, value in found.items() if place in pinned or not _ADDED.search(place)
+    } == pinned | close

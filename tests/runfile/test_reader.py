@@ -174,7 +174,7 @@ def test_a_damaged_line_costs_only_itself_and_is_numbered_across_readings(file, 
 
 
 def test_a_header_of_a_newer_version_is_refused_wherever_it_stands(file):
-    append(file, header(), sample(1), header(1).replace(b'"version":2', b'"version":99'))
+    append(file, header(), sample(1), header(1).replace(b'"version":3', b'"version":99'))
     with pytest.raises(ValueError, match=r"version 99.*Upgrade"):
         list(RunReader(file).read("records"))
 

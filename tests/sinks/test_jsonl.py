@@ -21,7 +21,7 @@ def test_records_come_back_exactly_from_strict_json(tmp_path):
     records = [record(1, 0.1 + 0.2), record(2, math.inf, alert="größe"), record(3, -math.inf), record(4, math.nan)]
     log(JsonlSink(tmp_path), records)
     (file,) = tmp_path.iterdir()
-    assert strict_lines(file)[0]["version"] == 2
+    assert strict_lines(file)[0]["version"] == 3
     assert repr(load_run(file)) == repr(load_run(tmp_path))
     assert untimed_run(file)[:3] == records[:3]
     assert math.isnan(load_run(file)[3]["scalars"][LSE])
@@ -132,7 +132,7 @@ def test_a_damaged_line_is_skipped_and_said(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ('{"format":"internal-metrics-run","version":3}\n', "version 3.*Upgrade internal-metrics"),
+        ('{"format":"internal-metrics-run","version":4}\n', "version 4.*Upgrade internal-metrics"),
         ('{"text": "a data set"}\n{"text"', "not a run file"),
     ],
 )

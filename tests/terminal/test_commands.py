@@ -26,7 +26,7 @@ def on(request, tmp_path):
         (b"", "is empty"),
         (b'{"loss": 1}\n', "not a run file"),
         (b"\x89PNG\xff\x00", "not a run file"),
-        (header().replace(b'"version":2', b'"version":3'), "Upgrade"),
+        (header().replace(b'"version":3', b'"version":4'), "Upgrade"),
     ],
     ids=range(6),
 )

@@ -51,7 +51,7 @@ def test_an_alerts_family_leads_with_its_own_worse_end(cli, tmp_path):
     file = append(tmp_path / "a.jsonl", own, sample(1, tags, alerts, prefix="p/"))
     curves = cli("summary", file, "--json").json["curves"]
     worst = [(name, curve["worst"]["value"], curve["worst"]["layer"]) for name, curve in curves.items()]
-    assert worst == [("rank", 2, "b"), ("grad_norm", 3, "a"), ("act_max", 1, "a")]
+    assert worst == [("rank", 2, "b"), ("grad_norm", 9, None), ("act_max", 1, "a")]
 
 
 def test_a_released_file(cli):

@@ -1,6 +1,7 @@
 """Memory that grows until it will run out."""
 
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ _BLOCK = 8  # steps, of which only the lowest level counts
 _SPANS = (1, 3, 6, 12, 50, 200, 800, 3200)  # in blocks. Growth is looked for over four of each
 _POINTS = 5
 _UNEVEN = 0.5  # the least share of the mean growth that each span must have
-_LONGER_ROWS = 1.1
+_LONGER_ROWS = 0.1  # batches explain the growth if they have grown by this share of it, or more
 _FEWEST_BYTES = 8 << 20
 _FEWEST_GRAPHS = 64
 # Growth counts if memory would run out within this many times the steps for which it has been seen. Until it has
@@ -65,7 +66,10 @@ def _judge(points: list[list[float]], kind: str, level: Level, graphs: int) -> F
     rate = floor * len(gains) / steps
     left, keeps_graphs = level.room / rate, graphs >= max(_FEWEST_GRAPHS, steps / 4)
     is_far = left > steps * (_FAR if steps >= _LONG_STEPS else _NEAR)
-    if not keeps_graphs and (is_far or points[-2][2] > _LONGER_ROWS * first_batch):
+    batches = [point[2] for point in points[:-1]]
+    follows_batches = all(map(operator.le, batches, batches[1:])) and first_batch > 0
+    follows_batches = follows_batches and batches[-1] / first_batch - 1 > _LONGER_ROWS * (points[-2][1] / lowest - 1)
+    if not keeps_graphs and (is_far or follows_batches):
         return None
     text = (
         f"{kind} memory has grown by {size(rate)} a step, from {size(lowest)} to {size(level.used)}, and at that rate "

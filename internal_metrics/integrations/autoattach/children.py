@@ -8,7 +8,7 @@ from typing import Any
 from ...compat.patches import Patch
 from .process import PROCESS
 
-_POOLS = ("multiprocessing.pool", "concurrent.futures.process")
+_SEND_RESULTS = ("multiprocessing.pool:worker", "concurrent.futures.process:_sendback_result")
 
 
 def watch_children(finish: Callable[[BaseException | None], None]) -> None:
@@ -22,12 +22,11 @@ def watch_children(finish: Callable[[BaseException | None], None]) -> None:
             raise
 
     def put(original: Callable[..., Any], /, queue: Any, obj: Any) -> Any:
-        modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
-        is_child = sys.modules["multiprocessing"].parent_process() is not None
-        if (
-            is_child
-            and next((name for name in modules if name and not name.startswith("internal_metrics.")), "") in _POOLS
-        ):
+        callers = (
+            f"{frame.f_globals.get('__name__')}:{frame.f_code.co_name}"
+            for frame, _ in traceback.walk_stack(sys._getframe())
+        )
+        if next((name for name in callers if not name.startswith("internal_metrics.")), "") in _SEND_RESULTS:
             finish(_exception_in(obj))
         return original(queue, obj)
 

@@ -1,3 +1,5 @@
+"""The fixture that runs a command in this process."""
+
 import json
 import sys
 from typing import NamedTuple
@@ -23,15 +25,11 @@ class Done(NamedTuple):
         return json.loads(self.out, parse_constant=pytest.fail)
 
 
-@pytest.fixture(autouse=True)
-def _a_wide_pipe(monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
-    monkeypatch.delenv("FORCE_COLOR", raising=False)
-
-
 @pytest.fixture
 def cli(monkeypatch, capsys):
     """Runs a command. Whatever it prints must be plain text that fits 80 columns, unless it is JSON."""
+    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
 
     def run(*arguments):
         capsys.readouterr()
