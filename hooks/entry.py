@@ -1,6 +1,5 @@
 """The hooks where a batch enters the model."""
 
-import math
 import sys
 from typing import Any, NamedTuple
 
@@ -95,7 +94,8 @@ class EntrySite(Site):
             return None
         self.channel.observer.observe(events.OutputEvent("", sent.tensors))
         if sent.loss is not None and (sent.is_named or batch.labels is not None):
-            self.channel.observer.observe(events.LossEvent("", sent.loss.clone(), "model"))
+            loss = sent.loss.to(torch.float32 if sent.loss.is_mps else torch.float64, copy=True)
+            self.channel.observer.observe(events.LossEvent("", loss, "model"))
         return None
 
     def _is_training(self, module: nn.Module) -> bool:
@@ -107,7 +107,9 @@ class EntrySite(Site):
         if callback is not None:
             callback()
         given = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor) and not value.is_nested)
-        channel.thread.input_shape = max((tuple(value.shape) for value in given), key=math.prod, default=None)
+        largest = channel.thread.input = max(given, key=Tensor.numel, default=None)
+        kind = largest.device.type if largest is not None and not largest.is_meta else "cpu"
+        channel.thread.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
     def _enter(self, inputs: BatchInputs, outer: Batch | None) -> Tensor:
         channel = self.channel
@@ -121,8 +123,10 @@ class EntrySite(Site):
             samples = inputs.samples if batch.shape is None else batch.shape[0]
             samples = samples if channel.probes.knows_rows(batch) else 0
             has_tokens = inputs.are_tokens and batch.shape is not None
-            shape = batch.shape if has_tokens else channel.thread.input_shape or batch.shape
-            channel.observer.observe(events.MicroBatchEvent("", batch, samples, inputs.token_ids, shape))
+            values, channel.thread.input = channel.thread.input, None
+            shape = batch.shape if has_tokens or values is None else tuple(values.shape)
+            event = events.MicroBatchEvent("", batch, samples, inputs.token_ids, shape, values, channel.thread.autocast)
+            channel.observer.observe(event)
         has_labels = self.takes_labels and batch.labels is not None
         if batch.is_training and has_labels and (outer is None or outer.labels is None):
             channel.observer.observe(events.LabelsEvent("", batch))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
 from ..compat.loss_graph import Root
@@ -124,6 +125,9 @@ class MicroBatchEvent(NamedTuple):
     token_ids: Tensor | None
     shape: tuple[int, ...] | None = None
     """Of the model's input."""
+    values: Tensor | None = None
+    """Its largest tensor, in eager mode."""
+    autocast: torch.dtype | None = None
 
 
 class RaisedEvent(NamedTuple):
@@ -143,6 +147,8 @@ class BackwardEvent(NamedTuple):
     """How many training forward passes the step has had."""
     node: Any
     """The autograd node from which it began."""
+    begins_anew: bool = False
+    """Whether the gradients of the step's earlier passes have been thrown away."""
 
 
 class LossEvent(NamedTuple):

@@ -105,10 +105,15 @@ def described(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
 
 
-def is_users(error: BaseException) -> bool:
-    """Whether `on_alert` or a signal handler raised it. A handler runs inside whichever function it interrupts."""
+def is_users(error: BaseException, *, with_callers: bool = False) -> bool:
+    """Whether `on_alert` or a signal handler raised it. A handler runs inside whichever function it interrupts.
+
+    `with_callers` also counts the frames that the exception has yet to pass through.
+    """
     users = {call_user.__code__, *(_code_of(signal.getsignal(number)) for number in signal.valid_signals())}
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if with_callers and frames and frames[0].f_back:
+        frames[:0] = [frame for frame, _ in traceback.walk_stack(frames[0].f_back)][::-1]
     return any(frame.f_code in users for frame in frames) or any(map(_was_called_with, frames[1:], frames))
 
 

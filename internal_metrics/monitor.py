@@ -15,6 +15,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .alerts import RuleFunction, check_rules
+from .checks.rules import ALL_RULES
 from .compat.patching import never_compiled
 from .config import MetricsConfig, resolve_config
 from .core.logged import check_name, check_number
@@ -91,7 +92,7 @@ class Monitor:
             raise TypeError("is_last_backward takes a function without arguments, such as lambda: micro_batch == 7.")
         self.config = config = resolve_config(config, fields)
         self.should_stop = self.should_save = self.stopped_on_nonfinite = False
-        sinks, metrics, rules = check_sinks(sinks), check_metrics(metrics), check_rules(rules)
+        sinks, metrics, rules = check_sinks(sinks), check_metrics(metrics), check_rules(rules, ALL_RULES)
         self._saw_nonfinite = False
         self._run = run = Run(config)
         self._on_abandon = weakref.finalize(self, _close_abandoned, run, os.getpid())

@@ -1,9 +1,16 @@
 """The one way to tell the user something once."""
 
+import contextlib
 import sys
 import warnings
 
 from .guard import Guard
+
+
+def beside_progress_bars() -> contextlib.AbstractContextManager[object]:
+    """What is printed inside gets a line of its own, and tqdm draws its bars again below."""
+    tqdm = getattr(sys.modules.get("tqdm.std"), "tqdm", None)
+    return tqdm.external_write_mode(sys.stderr) if getattr(tqdm, "_instances", None) else contextlib.nullcontext()  # type: ignore[union-attr]
 
 
 class Notices:
@@ -19,7 +26,7 @@ class Notices:
         if self._said.setdefault(topic or message, entry) is not entry:  # one operation, so no two threads both say it
             return
         text = f"internal-metrics: {message.rstrip('.')}."
-        with Guard(lambda _: _print_instead(text)):
+        with Guard(lambda _: _print_instead(text)), beside_progress_bars():
             if self._as_warnings:
                 warnings.warn(text, stacklevel=2)
             else:

@@ -25,7 +25,14 @@ class Alert(TypedDict):
         rank: The rank at fault, counted from 0, or None.
         micro_batch: The micro-batch at fault among that rank's in the step, counted from 0, or None.
         row: The row at fault in that micro-batch, counted from 0, or None.
-        evidence: Only from a user's rule: the family that it read, on whose charts the report marks the alert.
+        evidence: The family on whose charts the report marks it, if there is one.
+        severity: From mildest to worst: "speed", "spike", "drift", "training" or "nonfinite".
+        axis: What `index` counts, such as "head".
+        incident: The first bad step of the incident that it belongs to. A note has none.
+        symptom: For a kind that does not say why: what happened, in a few words.
+        cause: "learning_rate", "data", "resume", "trainable", "optimizer", "rank", "weights" or "state"; or its kind.
+        diagnosis: The cause and its evidence, in a sentence.
+        action: What to do. "{checkpoint}" stands for the last one before the incident.
     """
 
     kind: str
@@ -40,6 +47,13 @@ class Alert(TypedDict):
     micro_batch: NotRequired[int | None]
     row: NotRequired[int | None]
     evidence: NotRequired[str]
+    severity: NotRequired[str]
+    axis: NotRequired[str]
+    incident: NotRequired[int]
+    symptom: NotRequired[str]
+    cause: NotRequired[str]
+    diagnosis: NotRequired[str]
+    action: NotRequired[str]
 
 
 class StepRecord(TypedDict):

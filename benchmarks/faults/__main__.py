@@ -23,10 +23,15 @@ from .tables import report
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="seed 0 is for work on the rules")
-    parser.add_argument("--only", nargs="+", default=[], help="names of cases, kinds of alert, 'planted' or 'healthy'")
+    parser.add_argument(
+        "--only", nargs="+", default=[], help="cases, kinds of alert, 'planted', 'healthy', 'long' or 'short'"
+    )
     parser.add_argument("--json", type=Path, help="write each run's alerts, notes, warnings and history to this file")
     args = parser.parse_args()
-    words = {name: {name, *case.kinds, "planted" if case.kinds else "healthy"} for name, case in CASES.items()}
+    words = {
+        name: {name, *case.kinds, "planted" if case.kinds else "healthy", "long" if case.is_long else "short"}
+        for name, case in CASES.items()
+    }
     if unknown := set(args.only).difference(*words.values()):
         parser.error(f"no case or kind is called {', '.join(sorted(unknown))}. The cases are {', '.join(CASES)}.")
     names = [name for name in CASES if not args.only or words[name].intersection(args.only)]

@@ -10,6 +10,7 @@ from .trial import Trial
 
 ONSET = 43
 """The first bad step of a fault that begins in mid-run. It lies between two samples."""
+LONG_STEPS, LATE_ONSET = 2000, 1003
 SPIKE = ("loss_spike", "grad_spike", "divergence")
 """One incident gives whichever of these passes its limit first."""
 
@@ -58,6 +59,10 @@ class Case:
     ranks: int = 1
     flags: dict[str, bool] = field(default_factory=dict)
     """For a kind of alert that the default settings leave off."""
+    cause: str | None = None
+    """What the verdict should name. Without one, the kind of alert is the cause."""
+    is_long: bool = False
+    """Whether it takes `LONG_STEPS`."""
 
     @property
     def name(self) -> str:
@@ -72,15 +77,23 @@ CASES: dict[str, Case] = {}
 
 
 def planted(
-    kinds: str | tuple[str, ...], place: Place, *, onset: int = ONSET, ranks: int = 1, **flags: bool
+    kinds: str | tuple[str, ...],
+    place: Place,
+    *,
+    onset: int = ONSET,
+    ranks: int = 1,
+    cause: str | None = None,
+    **flags: bool,
 ) -> Callable[[Program], Program]:
     """Register a fault, with the alert that it should get."""
-    return _register((kinds,) if isinstance(kinds, str) else kinds, onset, place, ranks, flags)
+    return _register(
+        (kinds,) if isinstance(kinds, str) else kinds, onset, place, ranks, flags, cause, onset == LATE_ONSET
+    )
 
 
-def healthy(*, ranks: int = 1) -> Callable[[Program], Program]:
+def healthy(*, ranks: int = 1, is_long: bool = False) -> Callable[[Program], Program]:
     """Register a recipe that should get no alert."""
-    return _register((), 0, ANYWHERE, ranks, {})
+    return _register((), 0, ANYWHERE, ranks, {}, None, is_long)
 
 
 def _register(*expected: object) -> Callable[[Program], Program]:

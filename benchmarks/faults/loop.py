@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 
 from internal_metrics import InternalMetricsCallback, Monitor
 
-from .cases import ONSET
+from .cases import LONG_STEPS, ONSET
 from .data import ROWS, Batch, Stream
 from .models import decoder, imbalance
 from .trial import Trial
@@ -116,6 +117,16 @@ class Loop:
         scaler = self.scaler if self.scaler.is_enabled() else None
         monitor = Monitor(self.model, optimizer=self.optimizer, scaler=scaler, **self.trial.settings)
         return self.trial.cleanup.enter_context(monitor)
+
+
+class LongLoop(Loop):
+    """With a warm-up of 100 steps, and a cosine down to a tenth."""
+
+    schedule_began = 0
+
+    def schedule(self) -> float:
+        step = self.step - self.schedule_began
+        return min(step / 100, 0.55 + 0.45 * math.cos(math.pi * step / LONG_STEPS))
 
 
 def scale_gradient(values: Tensor, factor: float) -> Tensor:

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+from internal_metrics.runfile.diagnosis import Diagnosis, by_harm
+from internal_metrics.runfile.kinds import complete
+
 from .cases import Case
 from .trial import Outcome
 
-DEADLINE = 30
+DEADLINE, LONG_DEADLINE = 30, 500
 
 
 @dataclass(frozen=True)
@@ -16,8 +19,12 @@ class Verdict:
     """From the onset to the record that has that alert."""
     early: bool = False
     """Whether an alert came before the onset."""
-    cause: bool = False
+    kind: bool = False
     place: bool = False
+    in_time: bool = False
+    diagnosis: str | None = None
+    """The cause that the run's verdict names."""
+    is_diagnosed: bool = False
 
     @property
     def found(self) -> bool:
@@ -25,7 +32,7 @@ class Verdict:
 
     @property
     def hit(self) -> bool:
-        return self.cause and self.place and self.delay <= DEADLINE
+        return self.kind and self.place and self.in_time
 
 
 def judge(case: Case, outcome: Outcome) -> Verdict:
@@ -35,10 +42,18 @@ def judge(case: Case, outcome: Outcome) -> Verdict:
     if outcome.error or not later:
         return Verdict(early=early)
     first = min(later, key=lambda alert: (alert["record"], alert["step"]))
-    cause = first["kind"] in case.kinds and not early
-    return Verdict(first["kind"], first["record"] - case.onset, early, cause, cause and case.place.holds(first))
+    kind, delay = first["kind"] in case.kinds and not early, first["record"] - case.onset
+    place, in_time = kind and case.place.holds(first), delay <= _deadline(case)
+    alerts = [complete(dict(alert)) for alert in outcome.alerts]
+    named = Diagnosis(min(alerts, key=by_harm), alerts, outcome.notes).cause
+    is_right = named == case.cause if case.cause else named in case.kinds
+    return Verdict(first["kind"], delay, early, kind, place, in_time, named, is_right)
+
+
+def _deadline(case: Case) -> int:
+    return LONG_DEADLINE if case.is_long else DEADLINE
 
 
 def fires_in_time(case: Case, fired: list[int]) -> bool:
     """For a baseline, which names neither cause nor place. What it does before the onset is not held against it."""
-    return any(case.onset <= step <= case.onset + DEADLINE for step in fired)
+    return any(case.onset <= step <= case.onset + _deadline(case) for step in fired)

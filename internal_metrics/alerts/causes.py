@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from ..record import Alert
 from .held import Held
-from .rules import RULES
+from .rule import Rule
 
 
 class Span(NamedTuple):
@@ -18,13 +18,13 @@ class Span(NamedTuple):
     confirmed: bool
     """Whether it has lasted long enough for an alert."""
 
-    def explains(self, kind: str, layer: str | None, step: int | None) -> bool:
+    def explains(self, rules: Mapping[str, Rule], kind: str, layer: str | None, step: int | None) -> bool:
         """Without a `step`, the symptom is a sample's, and may stem from any step since the sample before."""
-        if kind == self.kind or kind not in RULES or self.kind not in RULES:
+        if kind == self.kind or kind not in rules or self.kind not in rules:
             return False
         if step is not None and not self.since <= step <= self.until:
             return False
-        cause, symptom = RULES[self.kind], RULES[kind]
+        cause, symptom = rules[self.kind], rules[kind]
         if "*" in cause.explains or kind in cause.explains or self.kind in symptom.explained_by:
             return True
         return kind in cause.explains_in_layer and _overlap(self.layer, layer)
@@ -33,12 +33,15 @@ class Span(NamedTuple):
 class Causes:
     """The faults that were found since the last record, or lasted until it, and the alerts that wait for them."""
 
-    def __init__(self, spans: Iterable[Span] = (), waiting: Held | None = None) -> None:
+    def __init__(self, rules: Mapping[str, Rule], spans: Iterable[Span] = (), waiting: Held | None = None) -> None:
         self._spans, self._waiting = list(spans), waiting or Held()
+        self._rules = rules
+        self._causes = {kind for kind, rule in rules.items() if rule.explains or rule.explains_in_layer}
+        self._causes.update(*(rule.explained_by for rule in rules.values()))
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> "Causes":
-        return cls((Span(*span) for span in state["spans"]), Held.from_state(state["waiting"]))
+    def from_state(cls, rules: Mapping[str, Rule], state: Mapping[str, Any]) -> "Causes":
+        return cls(rules, (Span(*span) for span in state["spans"]), Held.from_state(state["waiting"]))
 
     def state_dict(self) -> dict[str, Any]:
         """As plain JSON values."""
@@ -46,7 +49,7 @@ class Causes:
 
     def add(self, span: Span) -> None:
         """A fault is present. With the `since` of an earlier span, it prolongs that one."""
-        if span.kind not in _CAUSES:
+        if span.kind not in self._causes:
             return
         for place, old in enumerate(self._spans):
             if old[:3] == span[:3]:
@@ -58,7 +61,7 @@ class Causes:
         """Whether a confirmed fault explains this symptom."""
         since = self._waiting.until or 0
         recent = (span for span in self._spans if step is not None or span.until > since)
-        return any(span.confirmed and span.explains(kind, layer, step) for span in recent)
+        return any(span.confirmed and span.explains(self._rules, kind, layer, step) for span in recent)
 
     def settle(
         self, step: int, alerts: Sequence[Alert], notes: Sequence[Alert], *, is_end: bool
@@ -72,7 +75,7 @@ class Causes:
             for one in found:
                 symptom = one["kind"], one["layer"], one["step"]
                 if not self.explain(*symptom):
-                    undecided = not is_end and any(span.explains(*symptom) for span in lasting)
+                    undecided = not is_end and any(span.explains(self._rules, *symptom) for span in lasting)
                     (waiting if undecided else given).append(one)
             return given, waiting
 
@@ -86,8 +89,3 @@ def _overlap(one: str | None, other: str | None) -> bool:
     if one is None or other is None:
         return one is None
     return f"{one}.".startswith(f"{other}.") or f"{other}.".startswith(f"{one}.")
-
-
-_CAUSES = {kind for kind, rule in RULES.items() if rule.explains or rule.explains_in_layer}.union(
-    *(rule.explained_by for rule in RULES.values())
-)

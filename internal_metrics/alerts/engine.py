@@ -22,8 +22,7 @@ from .rules import RULES
 from .sample import BuiltinSample, StepFacts, UserSample
 from .validation import check_muted, check_rules, checked_memory, idle_action
 
-_STATE_VERSION = 1
-_AFTER_RESUME = " This began with the first step after the resume: first check that the model's weights were loaded."
+_STATE_VERSION = 2
 
 
 class AlertEngine:
@@ -35,12 +34,13 @@ class AlertEngine:
         rules: Iterable[RuleFunction] = (),
         catalog: Catalog | None = None,
         say: Notices | None = None,
+        built_in: Mapping[str, Rule] = RULES,
     ) -> None:
         """The user's `rules` run whatever the flags are."""
-        self._say = say or Notices()
-        own = [Rule(function) for function in check_rules(rules)]
-        flagged = [rule for rule in RULES.values() if any(getattr(config, flag) for flag in rule.flags)]
-        check_muted(config.mute, [rule.kind for rule in own])
+        self._say, self._built_in = say or Notices(), built_in
+        own = [Rule(function) for function in check_rules(rules, built_in)]
+        flagged = [rule for rule in built_in.values() if any(getattr(config, flag) for flag in rule.flags)]
+        check_muted(config.mute, [*built_in, *(rule.kind for rule in own)])
         if not own and (advice := idle_action(config)):
             self._say(advice)
         self.is_counted = config.alerts or config.checks or bool(own)
@@ -50,11 +50,11 @@ class AlertEngine:
         self._memory: dict[str, dict[str, Any]] = {}
         self._episodes: dict[str, dict[str, Episode]] = {}
         self._age = 0
-        self._every_step, self._held, self._causes = EveryStep(), Held(), Causes()
-        self._awaits_first_step, self._resumed_with = False, 0
+        self._every_step, self._held, self._causes = EveryStep(), Held(), Causes(self._built_in)
+        self._awaits_first_step, self._last_sample = False, 0
         self._families_read: set[tuple[str, str]] = set()
         self._last_read: dict[str, list[str]] = {}
-        self.failed: dict[str, int] = {}
+        self._failed: dict[str, int] = {}
         """The rules that are disabled, with the step at which each failed."""
         self._problems: deque[tuple[str, BaseException | None]] = deque()
 
@@ -78,10 +78,12 @@ class AlertEngine:
         if rule := self._rules.get("nonfinite"):
             record = StepRecord(step=step, scalars={}, vectors={}, alerts=[])
             with self._disabling_on_error([rule], step):
-                findings = rule.findings(BuiltinSample(record, facts, self._config.thresholds, self._age))
+                findings = rule.findings(self._sample(record, facts))
                 # This is no sample, so it does not count towards the end of an episode.
                 if findings:
-                    self._episodes[rule.kind], found, noted = self._verdict(rule, findings, step).advance(self._causes)
+                    self._episodes[rule.kind], found, noted = self._verdict(rule, findings, step).advance(
+                        self._causes, self._every_step.changes, 1
+                    )
                     alerts, notes = alerts + found, notes + noted
         self._held = Held(step, alerts, notes)
 
@@ -93,11 +95,18 @@ class AlertEngine:
         record = StepRecord(step=step, scalars={}, vectors={}, alerts=[])
         return self._run(record, facts, is_end=True)
 
+    def unchecked(self) -> dict[str, str]:
+        """What the rules leave out, although nobody has asked them to."""
+        reasons = {kind: f"the rule {kind} failed at step {step:,}" for kind, step in dict(self._failed).items()}
+        if self._every_step.objective.is_rl and self._every_step.objective.is_guessed:
+            reasons["objective"] = "the loss, since its first values are like those of RL; if not, set objective="
+        return reasons
+
     def reset(self) -> None:
         """Forget all reference levels and episodes."""
         self._memory, self._episodes, self._age, self._every_step = {}, {}, 0, EveryStep()
-        self._held, self._causes = Held(), Causes()
-        self._awaits_first_step, self._resumed_with = False, 0
+        self._held, self._causes = Held(), Causes(self._built_in)
+        self._awaits_first_step, self._last_sample = False, 0
 
     def raise_pending(self) -> None:
         """On the training thread: warn of each rule's problem once, or under `strict` raise its error."""
@@ -129,7 +138,9 @@ class AlertEngine:
         # Version 0.1 has no "steps", and its grad_spike kept levels of sampled steps, which are of no use now.
         self._every_step = EveryStep.from_state(state["steps"]) if "steps" in state else EveryStep()
         self._held = Held.from_state(state["held"]) if "held" in state else Held()
-        self._causes = Causes.from_state(state["causes"]) if "causes" in state else Causes()
+        self._causes = (
+            Causes.from_state(self._built_in, state["causes"]) if "causes" in state else Causes(self._built_in)
+        )
         self._memory = {kind: copy.deepcopy(memory) for kind, memory in state["memory"].items() if kind != "grad_spike"}
         self._episodes = {
             kind: {layer: Episode(*episode) for layer, episode in episodes.items()}
@@ -140,43 +151,54 @@ class AlertEngine:
 
     def _run(self, record: StepRecord, facts: StepFacts, *, is_end: bool) -> tuple[list[Alert], list[Alert]]:
         """Run the every-step rules, and then the sampled ones. The end has no sample, but may have a NaN."""
-        step, thresholds = record["step"], self._config.thresholds
+        step = record["step"]
+        gap, self._last_sample = step - self._last_sample if self._last_sample else self._config.interval, step
         alerts, notes = self._run_every_step(step, facts, is_end=is_end)
         rules = [rule for rule in self._rules.values() if (rule.kind == "nonfinite" if is_end else not rule.every_step)]
         if rules:
-            shared = BuiltinSample(record, facts, thresholds, self._age, self._every_step.tracker.gradient.recent)
+            shared = self._sample(record, facts)
             self._age += 1
         verdicts = []
         for rule in rules:
             with self._disabling_on_error([rule], step):
-                findings = self._run_built_in(rule, shared) if rule.kind in RULES else self._run_own(rule, record)
+                is_own = rule.kind not in self._built_in
+                findings = self._run_own(rule, record) if is_own else self._run_built_in(rule, shared)
                 verdicts.append(self._verdict(rule, findings, step))
         for span in (span for verdict in verdicts for span in verdict.spans()):
             self._causes.add(span)
         for verdict in verdicts:
-            self._episodes[verdict.rule.kind], found, noted = verdict.advance(self._causes)
+            self._episodes[verdict.rule.kind], found, noted = verdict.advance(
+                self._causes, self._every_step.changes, gap
+            )
             alerts += [self._with_evidence(alert, record) for alert in found]
             notes += noted
         settled = self._causes.settle(step, alerts, notes, is_end=is_end)
         alerts, notes = ([one for one in found if one["kind"] not in self._config.mute] for found in settled)
-        order = {kind: place for place, kind in enumerate(RULES)}
+        order = {kind: place for place, kind in enumerate(self._built_in)}
         alerts.sort(key=lambda alert: (alert["step"], order.get(alert["kind"], len(order))))
+        for alert in alerts:
+            self._every_step.incident.take(alert)
         return alerts, notes
+
+    def _sample(self, record: StepRecord, facts: StepFacts) -> BuiltinSample:
+        sample = self._every_step.sample(facts, self._config.thresholds)
+        sample.take(record)
+        sample.age = self._age
+        return sample
 
     def _run_every_step(self, step: int, facts: StepFacts, *, is_end: bool) -> tuple[list[Alert], list[Alert]]:
         """What was held, and what the steps after those settle."""
         (until, alerts, notes), self._held = self._held, Held()
+        if self._config.objective is not None:
+            facts = dataclasses.replace(facts, is_rl=self._config.objective == "rl")
         if self._awaits_first_step and facts.steps:
-            self._awaits_first_step, self._resumed_with = False, facts.steps[0].number
+            self._awaits_first_step, self._every_step.changes.resumed_with = False, facts.steps[0].number
         if rules := [rule for rule in self._rules.values() if rule.every_step]:
             new = dataclasses.replace(facts, steps=[one for one in facts.steps if until is None or one.number > until])
             with self._disabling_on_error(rules, step):
                 found, noted = self._every_step.run(
                     rules, new, self._config.thresholds, self._causes, step if is_end else None
                 )
-                for alert in found:
-                    if alert["kind"] in ("loss_spike", "divergence") and alert.get("since") == self._resumed_with:
-                        alert["message"] += _AFTER_RESUME
                 return [*alerts, *found], [*notes, *noted]
         return list(alerts), list(notes)
 
@@ -187,7 +209,7 @@ class AlertEngine:
         except (Exception, SystemExit) as error:
             for rule in rules:
                 del self._rules[rule.kind]
-                self.failed[rule.kind] = step
+                self._failed[rule.kind] = step
             message = (
                 f"the rule {'/'.join(rule.kind for rule in rules)} failed at step {step} ({type(error).__name__}: "
                 f"{error}) and is disabled. Training and the other rules go on; strict=True raises instead."

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..config.thresholds import Thresholds
 from ..record import Alert
 from .causes import Causes, Span
+from .changes import Changes
 from .finding import Diagnosis, Finding, Note, Ongoing, severity
 from .message import as_alert
 from .rule import Rule
@@ -40,7 +41,9 @@ class Verdict:
             if not isinstance(one, Note)
         ]
 
-    def advance(self, causes: Causes) -> tuple[dict[str, Episode], list[Alert], list[Alert]]:
+    def advance(
+        self, causes: Causes, changes: Changes, gap: int
+    ) -> tuple[dict[str, Episode], list[Alert], list[Alert]]:
         """The episodes after this sample, and the alert and the note of those that fire now."""
         episodes = {
             key: episode._replace(healthy=episode.healthy + 1)
@@ -58,10 +61,8 @@ class Verdict:
             if due and not episode.fired:
                 (notes if isinstance(finding, Note) else alerts).append((finding, episode.since))
             episodes[key] = Episode(episode.since, episode.bad + 1, 0, episode.fired or due)
-        return episodes, self._as_one(alerts), self._as_one(notes)
-
-    def _as_one(self, new: list[tuple[Finding, int]]) -> list[Alert]:
-        return [as_alert(self.rule, self._step, new)] if new else []
+        raised, noted = ([as_alert(self.rule, self._step, new, changes, gap)] if new else [] for new in (alerts, notes))
+        return episodes, raised, noted
 
     def _key(self, finding: Finding) -> str:
         layer = (finding.layer or "") if self.rule.per_layer else ""
@@ -72,5 +73,8 @@ class Verdict:
         return self._before.get(self._key(finding), Episode(since=self._step))
 
     def _due(self, finding: Finding) -> bool:
-        episode, needed = self._episode(finding), self._thresholds.patience if self.rule.patient else 1
+        episode, needed = (
+            self._episode(finding),
+            self._thresholds.patience if self.rule.patient else getattr(finding, "needs", 1),
+        )
         return episode.fired or (not isinstance(finding, Ongoing) and episode.bad + 1 >= needed)

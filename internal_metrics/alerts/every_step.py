@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,57 +13,95 @@ from pydantic import TypeAdapter
 from ..config.thresholds import Thresholds
 from ..record import Alert
 from ..steps import Step
+from .anomalies import Tracker
 from .causes import Causes, Span
+from .changes import Changes
 from .finding import Note, Ongoing
+from .incidents import Incident
 from .message import as_alert
+from .migrate import every_step_state
+from .objective import Objective
 from .rule import Rule
-from .sample import StepFacts, StepSample
-from .spikes import SpikeTracker
+from .sample import BuiltinSample, StepFacts
 
 _NOTES_AT_ONCE, _STEPS_PER_NOTE = 25, 200
 
 
 @dataclass
 class EveryStep:
-    """All that these rules remember."""
+    """All that is remembered of the steps."""
 
-    tracker: SpikeTracker = field(default_factory=SpikeTracker)
+    tracker: Tracker = field(default_factory=Tracker)
+    changes: Changes = field(default_factory=Changes)
+    objective: Objective = field(default_factory=Objective)
+    incident: Incident = field(default_factory=Incident)
     memory: dict[str, dict[str, Any]] = field(default_factory=dict)
     paid_until: dict[str, int] = field(default_factory=dict)
-    """By kind: each note costs some steps, and only so many notes can be given on credit."""
+    """A rate limit for each kind: a burst of 25 notes, then one in 200 steps."""
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "EveryStep":
-        return _adapter().validate_python(json.loads(json.dumps(state)))
+        return _adapter().validate_python(every_step_state(json.loads(json.dumps(state))))
 
     def state_dict(self) -> dict[str, Any]:
         """As plain JSON values."""
         return json.loads(json.dumps(dataclasses.asdict(self)))
 
+    def sample(self, facts: StepFacts, thresholds: Thresholds) -> BuiltinSample:
+        """For the rules, which the caller points at a step or a record."""
+        sample = BuiltinSample(facts, thresholds, self.changes)
+        if facts.is_rl is not None:
+            self.objective = Objective(facts.is_rl)
+        sample.is_rl, sample.recent_norms = (
+            bool(self.objective.is_rl),
+            list(map(math.exp, self.tracker.gradient.detector.baseline)),
+        )
+        return sample
+
     def run(
         self, rules: Sequence[Rule], facts: StepFacts, thresholds: Thresholds, causes: Causes, end: int | None
     ) -> tuple[list[Alert], list[Alert]]:
         """The alerts and notes that `facts.steps` settle. `end` is the run's last step, if it is over."""
-        alerts, notes = [], []
-        for sample in self._samples(facts, thresholds, end):
-            number = sample.step.number
-            for rule in rules:
-                sample.memory = self.memory.get(rule.kind, {})
-                for finding in rule.findings(sample):
-                    if not isinstance(finding, Note):
-                        is_alert = not isinstance(finding, Ongoing)
-                        causes.add(Span(rule.kind, finding.layer, finding.since or number, number, is_alert))
-                        alerts += [as_alert(rule, number, [(finding, number)])] if is_alert else []
-                    elif self._has_room_for_note(rule.kind, number):
-                        notes.append(as_alert(rule, number, [(finding, number)]))
-                self.memory[rule.kind] = sample.memory
+        alerts, notes, sample = list[Alert](), list[Alert](), self.sample(facts, thresholds)
+        for step in facts.steps:
+            if self.objective.is_rl is None and math.isfinite(loss := step.history.get("loss", math.nan)):
+                self.objective.add(loss)
+            self.changes.add(step, is_rl=bool(self.objective.is_rl))
+            sample.step, sample.current, sample.is_rl = step.number, step, bool(self.objective.is_rl)
+            sample.anomalies = self.tracker.observe(
+                step,
+                thresholds,
+                loss_scaled=facts.loss_scaled,
+                is_rl=sample.is_rl,
+                warms_up=self.changes.warms_up(step.number),
+            )
+            self._judge(rules, sample, causes, alerts, notes)
+        if end is not None:
+            sample.step, sample.current, sample.is_end, sample.anomalies = (
+                end,
+                Step(end),
+                True,
+                self.tracker.finish(thresholds),
+            )
+            self._judge(rules, sample, causes, alerts, notes)
         return alerts, notes
 
-    def _samples(self, facts: StepFacts, thresholds: Thresholds, end: int | None) -> Iterator[StepSample]:
-        for step in facts.steps:
-            yield StepSample(step, thresholds, self.tracker.observe(step, thresholds, facts.loss_scaled), facts)
-        if end is not None:
-            yield StepSample(Step(end), thresholds, self.tracker.finish(), facts, is_end=True)
+    def _judge(
+        self, rules: Sequence[Rule], sample: BuiltinSample, causes: Causes, alerts: list[Alert], notes: list[Alert]
+    ) -> None:
+        number = sample.step
+        for rule in rules:
+            sample.memory = self.memory.get(rule.kind, {})
+            for finding in rule.check(sample) or ():
+                if not isinstance(finding, Note):
+                    is_alert = not isinstance(finding, Ongoing)
+                    causes.add(Span(rule.kind, finding.layer, finding.since or number, number, is_alert))
+                    alerts += (
+                        [as_alert(rule, number, [(finding, number)], self.changes, now=number)] if is_alert else []
+                    )
+                elif self._has_room_for_note(rule.kind, number):
+                    notes.append(as_alert(rule, number, [(finding, number)], self.changes))
+            self.memory[rule.kind] = sample.memory
 
     def _has_room_for_note(self, kind: str, step: int) -> bool:
         paid_until = max(self.paid_until.get(kind, step), step) + _STEPS_PER_NOTE

@@ -75,6 +75,15 @@ class Diagnosis(Finding):
 
     cause: str
     advice: str
+    needs: int = 1
+    """It becomes an alert on so many samples in a row. The engine counts them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Symptom(Finding):
+    """A finding with advice that the run's facts support better than the rule's own."""
+
+    advice: str | None
 
 
 class DiagnosisNote(Diagnosis, Note):

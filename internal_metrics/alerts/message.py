@@ -1,14 +1,22 @@
 """Turn findings into an alert and its message."""
 
 from ..record import Alert
-from .finding import Diagnosis, Finding
+from .changes import Changes
+from .diagnosis import Onset, diagnose
+from .finding import Diagnosis, Finding, Note
+from .incidents import with_checkpoint
 from .rule import Rule
 
 _OTHERS_NAMED = 3
 
 
-def as_alert(rule: Rule, step: int, new: list[tuple[Finding, int]]) -> Alert:
-    """One alert for the findings that fire together. They come worst first, each with its episode's first step."""
+def as_alert(
+    rule: Rule, step: int, new: list[tuple[Finding, int]], changes: Changes, gap: int = 1, now: int = 0
+) -> Alert:
+    """One alert for the findings that fire together. They come worst first, each with its episode's first step.
+
+    `gap` is the steps since the rule last ran, and `now` its latest step. `Incident.take` ends the message.
+    """
     (worst, since), *others = new
     at = worst.step or step
     since = min(since, at) if worst.since is None else worst.since
@@ -25,7 +33,8 @@ def as_alert(rule: Rule, step: int, new: list[tuple[Finding, int]]) -> Alert:
         names = ", ".join(finding.layer or "the run as a whole" for finding, _ in others[:_OTHERS_NAMED])
         more = f" and {len(others) - _OTHERS_NAMED} more" if len(others) > _OTHERS_NAMED else ""
         sentences.append(f"Also in {names}{more}.")
-    return Alert(
+    advice = getattr(worst, "advice", None) or rule.advice
+    alert = Alert(
         kind=rule.kind,
         step=at,
         since=since,
@@ -36,5 +45,27 @@ def as_alert(rule: Rule, step: int, new: list[tuple[Finding, int]]) -> Alert:
         index=worst.index,
         value=worst.value,
         threshold=worst.threshold,
-        message=" ".join([*sentences, worst.advice if isinstance(worst, Diagnosis) else rule.advice]).rstrip(),
+        message=" ".join(sentences),
+        severity=rule.harm.name.lower(),
+        axis=rule.index_name,
     )
+    if rule.evidence:
+        alert["evidence"] = rule.evidence
+    if isinstance(worst, Note):
+        if isinstance(worst, Diagnosis):
+            alert["diagnosis"], alert["action"] = worst.text, advice
+        alert["message"] = f"{alert['message']} {with_checkpoint(advice, since)}".rstrip()
+        return alert
+    alert.update({"cause": rule.kind, "diagnosis": worst.text.removesuffix("."), "action": advice})
+    if rule.symptom and not isinstance(worst, Diagnosis):
+        exact = worst.since is not None or worst.step is not None
+        cause = diagnose(changes, Onset(since if exact else min(since, since - gap + 1), since, now or at, alert))
+        alert.update(
+            {
+                "symptom": rule.symptom,
+                "cause": cause.name,
+                "diagnosis": cause.diagnosis,
+                "action": cause.action or advice,
+            }
+        )
+    return alert

@@ -34,12 +34,14 @@ class Rule:
     evidence: str | None = None
     """The family on whose charts the report marks the alert."""
     harm: Harm = Harm.DRIFT
+    symptom: str | None = None
+    """For a kind that does not say why: what happened, as in "the loss jumped". Its alerts get a diagnosis."""
     per_layer: bool = True
     """Each layer has episodes of its own. Otherwise the run has one at a time."""
     patient: bool = False
     """Fires only after `thresholds.patience` samples in a row."""
     every_step: bool = False
-    """Takes a `StepSample` for each step, sampled or not. It has no episodes: each finding is an alert or a note."""
+    """It runs on each step, sampled or not, and gets no tags. Each of its findings is an alert or a note."""
     index_name: str = "index"
     """What a finding's `index` counts."""
     flags: tuple[str, ...] = ("alerts",)

@@ -8,7 +8,8 @@ from typing import Any
 from ..config.thresholds import Thresholds
 from ..record import StepRecord
 from ..steps import Fact, Step
-from .spikes import Spike
+from .anomalies import Anomaly
+from .changes import Changes
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class StepFacts:
     """Every step since the record before, in order."""
     outside_blocks: Sequence[str] = ()
     """The layers that hold the remaining parameters, such as a final norm or a mask token."""
+    is_rl: bool | None = None
+    """As far as the settings, the trainer or the log's columns tell."""
     is_split: bool = False
     """Whether the ranks hold slices of some weights, in a way that no mesh states."""
 
@@ -87,47 +90,43 @@ class UserSample(Sample):
 
 
 class BuiltinSample(Sample):
-    """Adds what only the built-in rules need. They share one, and change nothing but `memory`."""
+    """What every built-in rule gets. They share one, and change nothing but `memory`.
 
-    def __init__(
-        self, record: StepRecord, facts: StepFacts, thresholds: Thresholds, age: int, norms: Sequence[float] = ()
-    ) -> None:
-        super().__init__(record)
-        self.facts = facts
-        self.thresholds = thresholds
-        self.age = age
+    A rule that runs on every step gets one for each, without tags.
+    """
+
+    def __init__(self, facts: StepFacts, thresholds: Thresholds, changes: Changes) -> None:
+        self.scalars, self.vectors, self.memory = {}, {}, {}
+        self.facts, self.thresholds, self.changes = facts, thresholds, changes
+        self.step, self.current = 0, Step(0)
+        self.age = 0
         """Samples before this one since training started or resumed."""
-        self.recent_norms = norms
-        """The total gradient norm of the last steps that had one, sampled or not."""
+        self.recent_norms: Sequence[float] = ()
+        """The total gradient norms in the detector's baseline."""
+        self.anomalies: Sequence[Anomaly] = ()
+        """Those that this step settles. They may be about earlier steps."""
+        self.is_rl = self.is_end = False
+        """At the end, `current` holds only the last step's number."""
+
+    def take(self, record: StepRecord) -> None:
+        """Stand for a sampled step."""
+        Sample.__init__(self, record)
+        steps = self.facts.steps
+        self.current = steps[-1] if steps and steps[-1].number == self.step else Step(self.step)
 
     def fact(self, kind: type[Fact]) -> Fact | None:
-        """What a check's metric added to the sampled step. Earlier steps' facts are in `facts.steps`."""
-        steps = self.facts.steps
-        return steps[-1].fact(kind) if steps and steps[-1].number == self.step else None
+        """What a check's metric added to this step. Earlier steps' facts are in `facts.steps`."""
+        return self.current.fact(kind)
+
+    def anomalies_of(self, series: str, *forms: str) -> list[Anomaly]:
+        """Those of one series."""
+        return [one for one in self.anomalies if one.series == series and one.form in forms]
 
     def extreme(self, family: str, layer: str, *, lowest: bool = False) -> int | None:
         """The head or expert with the highest value in a layer's vector, or the lowest."""
         values = self.vectors.get(family, {}).get(layer, ())
         indices = (index for index, value in enumerate(values) if math.isfinite(value))
         return (min if lowest else max)(indices, key=values.__getitem__, default=None)
-
-
-@dataclass
-class StepSample:
-    """One step, as an every-step rule sees it."""
-
-    step: Step
-    thresholds: Thresholds
-    verdicts: Sequence[Spike]
-    """Those that this step settles. They may be about earlier steps."""
-    facts: StepFacts = field(default_factory=StepFacts)
-    is_end: bool = False
-    """Whether the run is over. `step` then holds only the last step's number."""
-    memory: dict[str, Any] = field(default_factory=dict)
-
-    def spikes(self, signal: str) -> list[Spike]:
-        """The verdicts on one signal."""
-        return [spike for spike in self.verdicts if spike.signal == signal]
 
 
 def _by_family(tagged: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -1,19 +1,18 @@
 """Check a user's rules and alert settings before step 1, and what they keep in their memory."""
 
 import inspect
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Container, Iterable, Mapping, Set
 from typing import Any
 
 from ..config import MetricsConfig
 from ..config.settings import nearest
 from .rule import RuleFunction
-from .rules import RULES
 
 _DECIDING_FLAGS = ("alerts", "nonfinite", "gradients", "activations", "checks")
 _FORM = "Write it as `def my_alert(sample): ...`, named after its kind of alert."
 
 
-def check_rules(rules: Iterable[RuleFunction]) -> list[RuleFunction]:
+def check_rules(rules: Iterable[RuleFunction], built_in: Container[str]) -> list[RuleFunction]:
     """`rules` as a list with each function once, or an error that says what a rule is."""
     # A set would run in another order on each rank.
     if isinstance(rules, str | Mapping | Set) or not isinstance(rules, Iterable):
@@ -21,16 +20,15 @@ def check_rules(rules: Iterable[RuleFunction]) -> list[RuleFunction]:
     by_name: dict[str, RuleFunction] = {}
     for function in rules:
         name = _checked_name(function)
-        if name in RULES:
+        if name in built_in:
             raise ValueError(f"The rule {name} has the name of a built-in alert. Rename it, for example to my_{name}.")
         if by_name.setdefault(name, function) != function:
             raise ValueError(f"Two rules are named {name}. Rename one: alerts and saved state go by the name.")
     return list(by_name.values())
 
 
-def check_muted(muted: Iterable[str], own_kinds: Iterable[str]) -> None:
+def check_muted(muted: Iterable[str], kinds: list[str]) -> None:
     """Refuse a muted kind that is neither built in nor one of the user's rules."""
-    kinds = [*RULES, *own_kinds]
     for kind in muted:
         if kind not in kinds:
             raise ValueError(f"mute names {kind!r}, which is no kind of alert or note. {nearest(kind.lower(), kinds)}")

@@ -1,1 +1,1 @@
-"""One file per check: what it measures for its rule in `alerts/rules/`."""
+"""One file per check: what it measures, its rule and its advice."""

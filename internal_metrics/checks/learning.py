@@ -1,4 +1,4 @@
-"""Whether each trainable parameter gets a gradient, is in an optimizer, and moves."""
+"""For `no_gradient` and `stalled_weights`: whether each parameter gets a gradient, is in an optimizer, and moves."""
 
 import itertools
 import math
@@ -14,11 +14,60 @@ from ..parameters.optimized import ROUNDED
 from ..signals.signal import Reduce, Signal, When
 from ..signals.statistics import upload
 from ..steps import Step
-from ..steps.parameters import Backward, Learning, Named, Trained
+from ..steps.parameters import Named
 from .base import Check
 
 _ROUNDING = torch.finfo(torch.float32).eps / 2
 _UNREAD = "no backward pass was seen in the last sampled step"
+
+
+class Trained(NamedTuple):
+    """A trainable parameter on a sampled step."""
+
+    named: Named
+    last_gradient: int
+    """The last step with a gradient other than 0, or at which it was seen frozen. 0 if there was none."""
+    unfrozen_at: int
+    """The step from which it has been trainable, or 0 if it always was."""
+    has_gradient: bool
+    """Whether this step gave it one, if only of zeros."""
+    moved: bool | None
+    """Whether its sample differs from that of the sampled step before. None if it cannot be read."""
+    is_optimized: bool | None
+    """Whether one of the given optimizers has it. None if that cannot be told."""
+    rate: float | None
+    rounds_to: str | None
+    """The 16-bit dtype in which its optimizer updates it, with no wider copy and no compensation."""
+    moved_share: float
+    """The share of its sample that differs, on the rank where that is largest."""
+    only_shrank: bool
+    """Whether it has moved only as weight decay moves it: all elements by one factor."""
+    last_call: int | None
+    """The last step in which its own optimizer's step() was seen, or 0. None if its optimizer is not known."""
+
+
+class Learning(NamedTuple):
+    """A sampled step's trainable parameters, in the model's order, and what the optimizers have done."""
+
+    parameters: list[Trained]
+    has_optimizer: bool
+    last_update: int
+    """The last step in which an optimizer stepped with some gradient."""
+    last_call: int
+    """The last step in which an optimizer's step() was seen, with or without one. A compiled step is not seen."""
+    last_rate: int
+    """The last step in which the first parameter group's rate was not 0."""
+    rate: float
+    """That group's, or 0 if it is not known."""
+    rate_trend: float
+    """Its change since the step before."""
+
+
+class Backward(NamedTuple):
+    """A step's gradients were read."""
+
+    squares: float
+    """Their sum over the ranks: 0 if there is no gradient, and not finite after an overflow."""
 
 
 class _OfGroup(NamedTuple):

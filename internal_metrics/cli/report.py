@@ -10,7 +10,9 @@ from ..terminal.screen import Screen
 
 
 def command(
-    runs: Annotated[list[Path], typer.Argument(help="Run files, runs' folders, or a folder of runs. Several overlay.")],
+    runs: Annotated[
+        list[Path], typer.Argument(help="Run files, logs, runs' folders, or a folder of runs. Several overlay.")
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The page to write.")] = Path("report.html"),
 ) -> None:
     """Write one self-contained HTML page about one or several runs."""

@@ -13,7 +13,9 @@ from ..terminal.summary_text import print_summary
 
 
 def command(
-    run: Annotated[Path, typer.Argument(help="A run file, or a folder for its newest run.")],
+    run: Annotated[
+        Path, typer.Argument(help="A run file or its folder; or a trainer_state.json, a CSV or a TensorBoard folder.")
+    ],
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Keep up with a live run, until Ctrl-C.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON; with --follow, a line at each change.")] = False,
 ) -> None:

@@ -89,7 +89,12 @@ class Patch(Row, enum.Enum):
         _ATTACHED,
         "the loss is not taken from a backward pass, and a pass that bypasses the model's output is missed",
     )
-    EXIT = ("sys", "exit", f"{_ATTACHED}, with a run file", "a script that exits with an error may be called finished")
+    EXIT = (
+        "sys",
+        "exit",
+        f"{_ATTACHED}, with a run file; under `run`, from then on",
+        "an exit with an error has no place",
+    )
     PYTHON_KERNEL = (
         "flash_attn.cute, transformer_engine",
         "",
@@ -164,6 +169,12 @@ class Patch(Row, enum.Enum):
     EXPORT = ("torch.export", "export", _RUN, "a strict export between two steps fails")
     SAVE = ("torch.serialization", "save", _RUN, "a plain loop's checkpoints are not noted")
     LOAD = ("torch.serialization", "load", _RUN, "a resume is known only by the optimizer's count of steps")
+    CHECKPOINT = (
+        "lightning.Fabric, accelerate.Accelerator",
+        "save load save_state load_state",
+        _RUN,
+        "their checkpoints are not noted",
+    )
     OPTIMIZER_STATE = ("torch.optim:Optimizer", "load_state_dict", _RUN, "a resume of SGD starts a new run")
     TENSORBOARD = ("torch.utils.tensorboard, tensorboardX", "__init__", _RUN, "the script's TensorBoard gets no tags")
     CHILD = ("multiprocessing.process:BaseProcess", "run", _RUN, "a child process that raises may be called finished")

@@ -69,6 +69,8 @@ class MetricsConfig(_Flags):
     """Write the token ids of a row that an alert or a note names beside the run file. They never reach a tracker."""
     peak_tflops: Positive | None = None
     """One device's peak TFLOPS, for MFU on hardware that is not in the built-in table."""
+    objective: Literal["supervised", "rl"] | None = None
+    """In RL the loss is no sign of progress, and is not judged. By default the trainer, or the first losses, tell."""
     thresholds: Thresholds = Thresholds()
     """When each alert fires."""
     mute: tuple[str, ...] = ()

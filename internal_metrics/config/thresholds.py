@@ -26,7 +26,7 @@ class Thresholds(Settings):
     expert_ratio: Factor = 20.0
     """`expert_blowup` needs an expert's output RMS above this multiple of the median expert's."""
     grad_spike: Factor = 10.0
-    """`grad_spike`: the total gradient norm over its recent extremes on one step, or over its level on several."""
+    """`grad_spike`: the total gradient norm over its level."""
     loss_spike: Positive = 0.2
     """`loss_spike`: the loss's rise, as a share of its recent level."""
     spike_steps: Count = 3
@@ -35,8 +35,8 @@ class Thresholds(Settings):
     """`divergence`: the loss's rise, as a share of its lowest level."""
     divergence_steps: Count = 50
     """Steps that the loss must stay that high."""
-    loss_rise: Positive = 0.1
-    """The least rise that `loss_spike` and `divergence` count, in the loss's own units."""
+    loss_rise: Positive | None = None
+    """The least rise that `loss_spike` and `divergence` count, in the loss's own units. By default any."""
     outlier_row: Positive = 4.0
     """How far a row's score must lead the others', in their usual standard deviations on a log scale."""
     grad_rms: Positive | None = None
@@ -52,7 +52,7 @@ class Thresholds(Settings):
     data_stall: Share = 0.5
     """`data_stall`: the share of a step's time that is spent before it begins."""
     activation_growth: Factor = 8.0
-    """`activation_growth`: how many times a block's output RMS must grow in one steady climb."""
+    """`activation_growth`: how many times a block's output RMS must grow, faster than training explains."""
     patience: Count = 3
     """Samples in a row that `attn_entropy_collapse`, `router_collapse`, `grad_vanishing` and `slowdown` wait for."""
     recovery: Count = 3

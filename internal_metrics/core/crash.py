@@ -13,14 +13,13 @@ from ..compat.process_groups import blames_a_peer
 from ..engines.training import Training
 from ..guard import Guard, is_out_of_memory, is_users
 from ..memory import device_memory, host_memory
-from ..runfile.status import Failure, Memory, Status
+from ..runfile.status import Failure, Memory, Status, is_by_signal
 from ..state import StepState
 from .stacks import as_text, place_of, stack_of_error
 
 _BATCHES_KEPT = 64
 _MOST_CHARACTERS = 4000
 _ON_PURPOSE = ("KeyboardInterrupt", "SIGTERMException", "TrialPruned")
-_BY_SIGNAL = 128  # scripts exit with this plus a signal's number, as shells do
 
 
 class Crashes:
@@ -32,6 +31,8 @@ class Crashes:
         self._shape: tuple[int, ...] | None = None  # of the open step's latest micro-batch
         self._largest: tuple[int, ...] = (0,)
         self._known: tuple[int, type] | None = None
+        self._survived: set[object] = set()
+        self._has_raised: object = None  # in a step that has yet to be followed by a whole one
         self.pending: Status | None = None
 
     def note_batch(self, shape: tuple[int, ...] | None) -> None:
@@ -39,37 +40,29 @@ class Crashes:
         if self._shape is not None and self.pending is None:
             self._shapes.append(self._shape)
             self._largest = max(self._largest, self._shape, key=math.prod)
+        self._has_raised = _kind(self.pending) or self._has_raised
+        if shape is None and self._has_raised:
+            self._survived.add(self._has_raised)
         self._shape, self.pending = shape, None
 
     def note(self, error: BaseException) -> None:
         """An exception that may end the run. It is read where we first meet it, while its memory is still held."""
-        while isinstance(error, SystemExit) and error.code and error.__context__ and not is_users(error):
-            error = error.__context__  # a launcher has caught it, and exits
-        is_normal = isinstance(error, StopIteration | GeneratorExit) or (
-            isinstance(error, SystemExit) and not error.code
-        )
-        is_stop = is_users(error) or any(cls.__name__ in _ON_PURPOSE for cls in type(error).__mro__)
-        if (is_normal and not is_stop) or (self.pending is not None and self._known == (id(error), type(error))):
+        error = _behind_exit(error)
+        if self.pending is not None and self._known == (id(error), type(error)):
             return
-        is_stop |= isinstance(error, SystemExit) and isinstance(error.code, int) and _BY_SIGNAL < error.code < 160
-        failure = Failure(type=type(error).__name__)
-        status = Status(state="interrupted" if is_stop else "crashed", step=self._state.done, failure=failure)
-        with Guard():  # without the details, it is a crash all the same
-            self._add_details(error, status, failure)
-        self.pending, self._known = status, (id(error), type(error))
+        if (status := status_of(error, self._state.done, self._model, in_step=self._state.is_open)) is not None:
+            with Guard():
+                self._add_details(error, status)
+            self.pending, self._known = status, (id(error), type(error))
 
-    def _add_details(self, error: BaseException, status: Status, failure: Failure) -> None:
-        stack, text = stack_of_error(error), ""
-        with Guard():
-            text = str(error).encode(errors="backslashreplace").decode()
-        half = _MOST_CHARACTERS // 2
-        failure.text = text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
-        if isinstance(error, SystemExit) and isinstance(error.code, int):
-            failure.text = f"exit status {error.code}"
-        failure.peer = blames_a_peer(error)
-        status.place = place_of(stack, self._model, in_step=self._state.is_open)
-        status.stacks = {threading.current_thread().name: as_text(stack)}
-        if self._shape is not None and status.place.in_step and status.place.phase in ("forward", "backward", "step"):
+    def is_habit(self) -> bool:
+        """Whether the script has got past an exception like the pending one before, as when it skips bad batches."""
+        return _kind(self.pending) in self._survived
+
+    def _add_details(self, error: BaseException, status: Status) -> None:
+        failure, place = status.failure, status.place
+        assert failure is not None
+        if self._shape is not None and place and place.in_step and place.phase in ("forward", "backward", "step"):
             failure.batch = list(self._shape)
             if self._shapes:
                 failure.usual_batch = list(sorted(self._shapes, key=math.prod)[(len(self._shapes) - 1) // 2])
@@ -97,6 +90,41 @@ class Crashes:
             gradients=_bytes((getattr(p, "main_grad", p.grad) for p in parameters), device, counted),
             optimizer=_bytes([*masters, *(value for state in states for value in state.values())], device, counted),
         )
+
+
+def status_of(
+    error: BaseException, step: int, model: nn.Module | None = None, *, in_step: bool = False
+) -> Status | None:
+    """How a run ends if nothing catches this. None for an exit without an error."""
+    error = _behind_exit(error)
+    is_stop = is_users(error, with_callers=True) or any(cls.__name__ in _ON_PURPOSE for cls in type(error).__mro__)
+    if isinstance(error, SystemExit) and not error.code and not is_stop:
+        return None
+    code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else None
+    failure = Failure(type=type(error).__name__)
+    status = Status(
+        state="interrupted" if is_stop or is_by_signal(code or 0) else "crashed", step=step, failure=failure
+    )
+    with Guard():  # without the details, it is a crash all the same
+        stack = stack_of_error(error)
+        status.place = place_of(stack, model, in_step=in_step)
+        status.stacks = {threading.current_thread().name: as_text(stack)}
+        text = str(error).encode(errors="backslashreplace").decode() if code is None else f"exit status {code}"
+        half = _MOST_CHARACTERS // 2
+        failure.text = text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+        failure.peer = blames_a_peer(error)
+    return status
+
+
+def _behind_exit(error: BaseException) -> BaseException:
+    """A launcher may catch an exception, and exit."""
+    while isinstance(error, SystemExit) and error.code and error.__context__ and not is_users(error, with_callers=True):
+        error = error.__context__
+    return error
+
+
+def _kind(status: Status | None) -> object:
+    return status and status.failure and (status.failure.type, status.place and status.place.line)
 
 
 def _bytes(values: Iterable[Any], device: torch.device, counted: set[int]) -> int:

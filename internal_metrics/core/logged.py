@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..checks.memory_growth import COLUMNS
 from ..compat.dispatch import run_unobserved
 from ..hooks.channel import local
-from ..steps.memory import COLUMNS
 
 
 def as_number(value: Any) -> Tensor | float | None:

@@ -4,15 +4,17 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..checks.carry_over import CarryOverCheck
-from ..checks.inputs import Digests, Labels
+from ..checks.activation_growth import Ranges
+from ..checks.given import Givens
 from ..checks.learning import LearningCheck
-from ..checks.memory import MemoryUse
-from ..checks.moments import MomentsCheck
-from ..checks.pace import RankPace
-from ..checks.packing import PackedDocuments
-from ..checks.ranges import Ranges
-from ..checks.replicas import ReplicaCheck
+from ..checks.memory_growth import MemoryUse
+from ..checks.no_labels import Labels
+from ..checks.optimizer_reset import MomentsCheck
+from ..checks.packing_leak import PackedDocuments
+from ..checks.repeated_data import Digests
+from ..checks.replica_drift import ReplicaCheck
+from ..checks.stale_gradients import CarryOverCheck
+from ..checks.straggler import RankPace
 from ..guard import contain
 from ..hooks import events
 from ..hooks.types import Unreadable
@@ -62,6 +64,7 @@ METRICS: list[type[BaseMetric]] = [
     Ranges,
     ReplicaCheck,
     MemoryUse,
+    Givens,
 ]
 """The built-in metrics and checks. Each may read the tags of those before it."""
 HANDLERS: dict[type, str] = {

@@ -4,14 +4,12 @@ import functools
 import logging
 import math
 import sys
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from ..compat.patches import Patch
 from ..compat.patching import Patches
 from ..guard import Guard, described
 from ..notices import Notices
@@ -24,10 +22,13 @@ from ..signals.exchange import Exchange
 from ..sinks.group import SinkGroup
 from ..state import StepState
 from .crash import Crashes
+from .exits import EXITS, Finished, uncaught
 from .watchdog import Watchdog
 
 logger = logging.getLogger("internal_metrics")
 _HEADER_SECONDS = 1.0
+ENDS_A_LOOP = (StopIteration, GeneratorExit)
+"""These are a crash only if they end the script."""
 
 
 class Outcome:
@@ -47,6 +48,9 @@ class Outcome:
         self._patches, self._unchecked, self._has_begun = Patches(say), dict[str, str](), False
         self._earlier = {_identity(sys.exc_info()[1]), _identity(getattr(sys, "last_value", None))}
         self._status: Status | None = None
+        self._may_be_ending = self._has_exited = False
+        self.may_be_ahead = False
+        """For the owner to set, if the other ranks are not known to have come as far as this one."""
         self._fail = functools.partial(_say_failure, say)
         self._watchdog = folder and Watchdog(model, state, exchange, crashes, folder, sinks.begin, self._fail)
 
@@ -57,8 +61,8 @@ class Outcome:
     def expect_steps(self) -> None:
         """Any state to resume from has been loaded, so from here on a stall is the run's."""
         if self._watchdog and not self._patches:
-            self._patches.replace(Patch.EXIT, self._exit)
-            self._patches.on_close(self._watchdog.close)
+            EXITS.run_begins()
+            EXITS.watch(self._patches, self.note)
             self._watchdog.start()
 
     def begin_step(self) -> None:
@@ -71,6 +75,7 @@ class Outcome:
     def note(self, error: BaseException | None) -> None:
         """An exception that may end the run."""
         if self._watchdog and error is not None:
+            self._has_exited = isinstance(error, SystemExit) and bool(error.code)
             self._crashes.note(error)
             self._watchdog.wake()
 
@@ -82,15 +87,18 @@ class Outcome:
 
     def begin_to_end(self, *, error: bool) -> bool:
         """As the monitor closes, before it waits for anything. Gives whether the run has ended in an exception."""
-        ends_the_script = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        for found in (sys.exc_info()[1], ends_the_script):
+        crashes, under_way = self._crashes, sys.exc_info()[1]
+        self._may_be_ending = isinstance(under_way, ENDS_A_LOOP)
+        for found in (None if self._may_be_ending else under_way, uncaught()):
             if found is not None and (error or _identity(found) not in self._earlier):
-                self._crashes.note(found)
+                crashes.note(found)
                 break
         else:
-            if error and self._crashes.pending is None:
-                self._crashes.pending = Status(state="crashed", step=self._state.done)
-        status = self._crashes.pending or Status(state="finished", step=self._state.done)
+            if error and crashes.pending is None and not self._may_be_ending:
+                crashes.pending = Status(state="crashed", step=self._state.done)
+            elif not error and crashes.is_habit() and not self._has_exited:
+                crashes.pending = None
+        status = crashes.pending or Status(state="finished", step=self._state.done)
         self._status = self._watchdog.end(status) if self._watchdog else None
         return status.state != "finished"
 
@@ -107,7 +115,10 @@ class Outcome:
         """After the sinks."""
         self._patches.close()
         if self._watchdog:
-            self._watchdog.close()
+            self._watchdog.close(may_be_ahead=self.may_be_ahead)
+        status, attempt = self._status, self._exchange.attempt
+        if self._folder and attempt and status and status.state == "finished" and self._has_begun:
+            EXITS.run_has_finished(Finished(self._folder, attempt, status), may_be_ending=self._may_be_ending)
 
     def _alert_if_hung(self, status: Status, folder: Path) -> None:
         """The other ranks' statuses may not go with the run file, so it gets what they say."""
@@ -118,20 +129,10 @@ class Outcome:
         alert = Alert(
             kind=HANG, step=step, layer=None, index=None, value=status.waited or math.nan, threshold=0, message=text
         )
-        alert.update({"since": step, "rank": ending.rank, "micro_batch": None, "row": None})
+        alert.update({"severity": "training", "since": step, "rank": ending.rank, "micro_batch": None, "row": None})
         self._sinks.write(StepRecord(step=step, scalars={}, vectors={}, alerts=[alert], notes=[]), run_file_only=True)
         if self._exchange.world > 1:
             logger.warning("internal-metrics: %s", text)
-
-    def _exit(self, exit_: Callable[..., Any], /, *args: Any) -> Any:
-        """Exit handlers learn nothing of the status. Hydra and torch's `spawn` catch an exception, and exit."""
-        try:
-            return exit_(*args)
-        except SystemExit as error:
-            if threading.get_ident() == self._state.thread:
-                with Guard(self._fail):
-                    self.note(error)
-            raise
 
 
 def _say_failure(say: Notices, error: Exception) -> None:

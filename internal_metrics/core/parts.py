@@ -137,9 +137,7 @@ class Parts:
             reasons["mesh"] = f"tokens, gradients and weights, since {UNSTATED_SPLIT}"
         if not self.training.optimizers:
             reasons["optimizer"] = "the learning rate and the optimizer, since the monitor was not given optimizer="
-        reasons |= {
-            kind: f"the rule {kind} failed at step {step:,}" for kind, step in dict(recorder.alerts.failed).items()
-        }
+        reasons |= recorder.alerts.unchecked()
         for metric, _ in self.collector.metrics.failures.for_good():
             name = ", ".join(metric.enabled_flags) or metric.name
             reasons[name] = f"a part of {name} failed, and was disabled"
@@ -170,7 +168,7 @@ class Parts:
             self.ranks.give_up()
         with Guard(lose_last_steps):
             if alone and not error:
-                self.reduce_table()
+                self.outcome.may_be_ahead = not self.reduce_table()
         has_stopped = self.say_if_stopped()
         self.last_coverage = self.coverage()
         self.recorder.sinks.write_coverage(self.last_coverage)

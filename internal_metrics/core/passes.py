@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..compat.dispatch import run_unobserved
 from ..compat.loss_graph import Root, read_root
@@ -27,6 +27,7 @@ class Passes:
         self._collector, self._channel, self._begin_anew = collector, channel, begin_anew
         self.on_raise: Callable[[BaseException], None] = lambda error: None
         self._event: BackwardEvent | None = None
+        self._with_gradient: Tensor | None = None  # a parameter that had one after the latest pass
         collector.on_raise, collector.context.training.backward.listener = self._raised, self
 
     def backward_begins(self, roots: Any) -> None:
@@ -36,10 +37,10 @@ class Passes:
         roots = [roots] if isinstance(roots, Tensor) else list(roots or ())
         are_numbers = all(isinstance(root, Tensor) and root.numel() == 1 and root.is_floating_point() for root in roots)
         if roots and are_numbers and collector.context.state.phase is Phase.PASSES:
-            root = None
+            root, begins_anew = None, self._with_gradient is not None and self._with_gradient.grad is None
             with Guard(self._lose_loss):
                 root = None if collector.has_loss else run_unobserved(self._read, roots)
-            self._event = BackwardEvent("", root, self._channel().micro_batches, roots[0].grad_fn)
+            self._event = BackwardEvent("", root, self._channel().micro_batches, roots[0].grad_fn, begins_anew)
         training.output_was_reached = training.output_was_reached and False
 
     def backward_ended(self, error: Exception | None) -> None:
@@ -49,6 +50,9 @@ class Passes:
             self._raised(error)
         elif event is not None and self._collector.context.training.output_was_reached is not False:
             run_unobserved(self._collector.observe, event)
+            if event.root is not None and not self._collector.context.training.engine_finishes:
+                plain = (each for each in self._collector.parameters() if _keeps_its_gradient(each))
+                self._with_gradient = next((each for each in plain if each.grad is not None), None)
 
     def end_step(self) -> None:
         """Before the step's batches are counted."""
@@ -78,3 +82,8 @@ class Passes:
             self._begin_anew()
         else:
             collector.fail(FORWARD_EVENTS, "", Unreadable(_PARTLY_RAISED))
+
+
+def _keeps_its_gradient(parameter: Tensor) -> bool:
+    """FSDP moves gradients away between two passes."""
+    return type(parameter) is nn.Parameter and not hasattr(parameter, "_fsdp_flattened")

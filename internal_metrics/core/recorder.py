@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..alerts import AlertEngine, RuleFunction, StepFacts
+from ..alerts.incidents import Announcer
 from ..catalog import Catalog
+from ..checks.rules import ALL_RULES
 from ..config import MetricsConfig
-from ..notices import Notices
-from ..record import NO_VALUE, Alert, StepRecord
+from ..notices import Notices, beside_progress_bars
+from ..record import Alert, StepRecord
+from ..runfile.history import columns_of
 from ..signals.table import MOST_STEPS
 from ..sinks.group import SinkGroup
 from ..steps import Step
@@ -31,7 +34,7 @@ class Recorder:
         save_rows: Callable[[list[Alert]], None] | None = None,
         say: Notices | None = None,
     ) -> None:
-        self.sinks, self.alerts = sinks, AlertEngine(config, rules, catalog, say)
+        self.sinks, self.alerts = sinks, AlertEngine(config, rules, catalog, say, ALL_RULES)
         self._config, self._is_main_rank, self._save_rows = config, is_main_rank, save_rows
         self._loss_scaled = self.saw_loss = False
         self.forget()
@@ -41,7 +44,7 @@ class Recorder:
         self.latest: StepRecord | None = None
         self.unrecorded: list[Step] = []
         """Steps that were reduced for a checkpoint, and that the next record will hold."""
-        self._details = StepDetails()
+        self._details, self._announcer = StepDetails(), Announcer()
 
     def publish(
         self, record: StepRecord, facts: StepFacts, first: Callable[[StepRecord], object] | None = None
@@ -58,7 +61,7 @@ class Recorder:
             vectors={prefix + tag: values for tag, values in record["vectors"].items()},
             alerts=alerts,
             notes=notes,
-            history=_columns(facts.steps) if self._config.history else {},
+            history=columns_of(facts.steps) if self._config.history else {},
         )
         if first is not None:
             first(self.latest)
@@ -100,9 +103,8 @@ class Recorder:
             last = max(number, *(finding["step"] for finding in (*alerts, *notes)))
             self.sinks.write(StepRecord(step=last, scalars={}, vectors={}, alerts=alerts, notes=notes, history={}))
         only_here = {step.number for step in own}
-        for alert in alerts if not self._is_main_rank else ():
-            if alert["step"] in only_here:
-                logger.warning("internal-metrics: %s", alert["message"])
+        if not self._is_main_rank:
+            self._announce([alert for alert in alerts if alert["step"] in only_here])
         around = self._explain([*self.unrecorded, *own], alerts, notes, warn=self._is_main_rank)
         if window := self._details.last():
             self.sinks.write_window("error" if error else "end", window)
@@ -110,21 +112,17 @@ class Recorder:
 
     def _write_history(self, steps: Sequence[Step]) -> None:
         if self._config.history and any(step.history or step.logged for step in steps):
-            self.sinks.write_history(_columns(steps))
+            self.sinks.write_history(columns_of(steps))
+
+    def _announce(self, alerts: list[Alert]) -> None:
+        for alert in self._announcer.news(alerts):
+            with beside_progress_bars():
+                logger.warning("internal-metrics: %s", alert["message"])
 
     def _explain(self, steps: Sequence[Step], alerts: list[Alert], notes: list[Alert], *, warn: bool) -> list[Step]:
-        for alert in alerts if warn else ():
-            logger.warning("internal-metrics: %s", alert["message"])
+        self._announce(alerts if warn else [])
         if around := self._details.add(steps, [*alerts, *notes]):
             self.sinks.write_window("alert", around)
         if self._save_rows is not None:
             self._save_rows([*alerts, *notes])
         return around
-
-
-def _columns(steps: Sequence[Step]) -> dict[str, list[Any]]:
-    rows = [step.history | step.logged for step in steps]
-    names = dict.fromkeys(name for row in rows for name in row)
-    return {"step": [step.number for step in steps]} | {
-        name: [row.get(name, NO_VALUE) for row in rows] for name in names
-    }

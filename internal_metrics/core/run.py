@@ -19,6 +19,7 @@ from ..record import Alert, Sink
 from ..signals.exchange import Exchange, digest
 from ..state import Phase, StepState
 from .logged import as_number
+from .outcome import ENDS_A_LOOP
 from .parts import Parts
 from .recorder import Recorder
 from .step_count import StepCount
@@ -109,7 +110,8 @@ class Run:
 
     def abandon_step(self) -> None:
         """The user's code has raised."""
-        self.note(sys.exc_info()[1])
+        if not isinstance(error := sys.exc_info()[1], ENDS_A_LOOP):
+            self.note(error)
         self.count.raised = True
         if self.is_live and self.exchange.world > 1 and self.parts.training.has_updated:  # the others have completed it
             self.end_step()

@@ -21,7 +21,7 @@ Stack = Sequence[tuple[FrameType, int]]
 
 _MOST_FRAMES, _MOST_THREADS = 60, 16
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_NOT_THE_USERS = re.compile(r"(torch|internal_metrics)(\.|$)")
+_NOT_THE_USERS = re.compile(r"(torch|internal_metrics|accelerate|lightning(_fabric|\.fabric))(\.|$)")
 _COLLECTIVE = (
     r"torch\.distributed\.(distributed_c10d|_functional_collectives):[a-z].*"
     r"|torch\.nn\.parallel\.distributed:(_sync_buffers|_check_global_requires_backward_grad_sync)"
@@ -31,7 +31,7 @@ _PHASES: dict[Phase, str] = {
     "compilation": r"(torch\._dynamo\.convert_frame|torch\._inductor\.(async_)?compile\w*|triton\.compiler\.\w+"
     r"|triton\.runtime\.autotuner|torch\.utils\.cpp_extension):.*",
     "saving": r"(torch\.serialization|torch\.distributed\.checkpoint\..*):_?save"
-    r"|.*:_?save_(checkpoint|model|pretrained|state)",
+    r"|.*:_?(save_(checkpoint|model|pretrained|state)|push_to_hub|upload_\w+)|(subprocess|shutil):.*",
     "evaluation": r".*\.evaluation_loop:.*|.*:_?(evaluate|evaluation_loop|run_eval|validate|estimate_loss|predict)",
     "data loading": r"torch\.utils\.data\..*|.*:(get_batch_samples|get_batch|__next__)",
     "backward": r"torch\.autograd(\.graph)?:(backward|grad|_engine_run_backward)",

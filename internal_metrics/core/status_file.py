@@ -49,9 +49,7 @@ class StatusFile:
         with contextlib.suppress(OSError):
             self._path.unlink(missing_ok=True)
             others = read_statuses(self._folder, self._attempt) if ranks > 1 and not self._rank else {}
-            paths = [
-                status_file(self._folder, self._attempt, rank) for rank, other in others.items() if not other.place
-            ]
-            for path in paths:
-                path.unlink(missing_ok=True)
+            for rank, other in others.items():
+                if not other.place and other.step <= status.step:
+                    status_file(self._folder, self._attempt, rank).unlink(missing_ok=True)
             self._path.parent.rmdir()

@@ -82,10 +82,10 @@ class Watchdog:
         self._join(status)
         return status
 
-    def close(self) -> None:
+    def close(self, *, may_be_ahead: bool = False) -> None:
         """After the run file is closed."""
         self._join(False)
-        if self._file is not None and self._last is not None:
+        if self._file is not None and self._last is not None and not (may_be_ahead and self._exchange.rank):
             self._file.clear_up(self._last, self._exchange.world)
 
     def _join(self, order: Status | bool) -> None:
@@ -114,7 +114,8 @@ class Watchdog:
         is_late = is_overdue = False
         if stall.wants_stack(now):
             stack = stack_of(sys._current_frames().get(state.thread))
-            stall.note_stack(now, signature(stack), phase := phase_of(stack))
+            phase = phase_of(stack) or (None if state.is_open or self._model.training else "evaluation")
+            stall.note_stack(now, signature(stack), phase)
             if is_idle_notebook(stack):
                 stall.note_work(now)
             else:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from ..alerts import RuleFunction, check_rules
+from ..checks.rules import ALL_RULES
 from ..compat.patching import Patches
 from ..config import resolve_config
 from ..guard import Guard, described
@@ -56,6 +57,7 @@ class CallbackBase:
     _waiting: Sequence[ScalarSink] = ()
     """The sinks whose loggers only the training thread may call."""
     _run_file: JsonlSink | None = None
+    _is_rl = False
 
     def __init__(
         self,
@@ -71,7 +73,7 @@ class CallbackBase:
         self.monitor: Monitor | None = None
         """The monitor of the current or the last training run, for `latest()` and `coverage()`."""
         self._sinks, self._mesh = check_sinks(sinks), mesh
-        self._metrics, self._rules = check_metrics(metrics), check_rules(rules)
+        self._metrics, self._rules = check_metrics(metrics), check_rules(rules, ALL_RULES)
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {name: value for name, value in vars(self).items() if name not in ("_say", "_patches")}
@@ -118,6 +120,7 @@ class CallbackBase:
         self._waiting = [sink for sink in sinks if isinstance(sink, ScalarSink) and sink.on_training_thread]
         self._say = Notices()
         mesh = mesh if self._mesh is None else self._mesh
+        training |= {"objective": "rl"} if self._is_rl and self.config.objective is None else {}
         self.monitor = Monitor(
             model, self.config, sinks=sinks, metrics=self._metrics, rules=self._rules, mesh=mesh, **training
         )

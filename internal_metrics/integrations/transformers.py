@@ -8,10 +8,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ..alerts.objective import is_rl_trainer
 from ..compat.patches import Patch
 from ..compat.patching import Patches
 from ..compat.trainers import loop_methods, output_folder
 from ..extras import require
+from ..hooks.discovery.wrappers import class_names
 from .base import CallbackBase, guarded
 from .first_forward import before_training_forward
 
@@ -69,6 +71,7 @@ class InternalMetricsCallback(CallbackBase, TrainerCallback):
         self._key = f"{STATE_KEY} {position + 1}" if position else STATE_KEY
         # A subclass with a loop of its own may never have called Trainer.__init__.
         model, accelerator = getattr(trainer, "model_wrapped", kwargs["model"]), getattr(trainer, "accelerator", None)
+        self._is_rl = trainer is not None and is_rl_trainer(class_names(trainer))
         self._start(
             model,
             args.output_dir,

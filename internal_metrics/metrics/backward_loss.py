@@ -14,6 +14,7 @@ class BackwardLoss:
 
     def __init__(self) -> None:
         self._counts: set[int] = set()  # of micro-batches, by which the loop is known to divide
+        self._have_differed: Tensor | bool = False  # whether the micro-batches' divisors have, in any step
         self.clear()
 
     def clear(self) -> None:
@@ -32,13 +33,19 @@ class BackwardLoss:
         factors, count = [terms[0].factor for terms in self._roots.values()], len(self._roots)
         total = mean([root.value for root in roots], device) * len(roots)
         weight, is_known = self._weight(factors, count)
-        return total * weight, not is_known or any(root.is_scale_guessed for root in roots)
+        return total * (weight.to(device) if isinstance(weight, Tensor) else weight), not is_known or any(
+            root.is_scale_guessed for root in roots
+        )
 
-    def _weight(self, factors: list[float | Tensor], count: int) -> tuple[float, bool]:
+    def _weight(self, factors: list[float | Tensor], count: int) -> tuple[Tensor | float, bool]:
         numbers = [factor for factor in factors if not isinstance(factor, Tensor)]
-        if len(numbers) < count:  # the count of the whole step's tokens, or each micro-batch's own
-            is_shared = not numbers and len({factor.data_ptr() for factor in factors}) == 1  # type: ignore[union-attr]
-            return 1.0 if is_shared else 1 / count, True
+        if tensors := [factor for factor in factors if isinstance(factor, Tensor)]:
+            if numbers or len({factor.data_ptr() for factor in tensors}) == 1:
+                return 1 / count if numbers else 1.0, count == 1 or not numbers
+            # Copies of the whole step's count of tokens are always equal, and the micro-batches' own counts may be.
+            values = torch.cat([factor.detach().reshape(1) for factor in tensors])
+            self._have_differed = (values != values[0]).any() | self._have_differed
+            return torch.where(self._have_differed, 1 / count, 1.0), False
         if math.isclose(sum(numbers), 1):
             self._counts.add(count)
             return 1.0, True

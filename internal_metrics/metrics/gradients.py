@@ -13,6 +13,7 @@ from ..parameters.norms import WeightedSums
 from ..signals.signal import Reduce, Signal, When
 from ..signals.statistics import upload
 from ..steps import Step
+from ..steps.given import GradientsDiffer
 from .base import BaseMetric, Context, Totals, Values
 
 _TOTAL = "total"
@@ -132,6 +133,7 @@ class Gradients(BaseMetric):
             self._doubt, self._saw_a_change = _CHANGED, True
         elif any(most > -least * 1.001 for most, least in zip(extremes[::2], extremes[1::2], strict=True)):
             self._doubt = UNSTATED_SPLIT if self.topology.may_be_split else _UNREDUCED
+            step.add_fact(GradientsDiffer())
             self.advise(f"gradient norms are absent, since {self._doubt}", "flag gradients")
         # Partial gradients must be summed over ranks before they are squared, which only a sampled step can afford.
         elif signals["ranks with a gradient"][0] and not signals["ranks with partial sums"][0]:

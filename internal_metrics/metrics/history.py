@@ -42,6 +42,8 @@ class History(BaseMetric):
         self._losses[event.source].append(event.value)
 
     def on_backward(self, event: BackwardEvent) -> None:
+        if event.begins_anew:
+            self._backward.clear()
         if event.root is not None:
             self._backward.add(event.root, event.forwards)
 

@@ -107,6 +107,7 @@ class Members:
         """What the modules hold. A tied parameter is there once for each."""
         self._has_lazy = any(map(nn.parameter.is_lazy, self.tensors))
         self._described = self._describe(self.tensors)
+        self.trainable_count = self._described[0].count(True)
         self.device = self._find_device()
         """Where statistics are kept: where the forward pass runs, if that device has float64."""
 

@@ -91,11 +91,14 @@ class WeightedSums(Generic[Group]):
         terms = [(number, *term) for number, group in enumerate(self._groups) for term in groups[group]]
         places = [group for group, _, _ in terms] + [index for _, index, _ in terms]
         self._group, self._index = upload(places, device, torch.int64).view(2, len(terms))
-        self._weight = upload([weight for _, _, weight in terms], device)
+        self._is_in_order = all(place == index for place, (_, index, _) in enumerate(terms))
+        weights = [weight for _, _, weight in terms]
+        self._weight = None if set(weights) <= {1} else upload(weights, device)
 
     def vector(self, values: Tensor) -> Tensor:
         """The sums of all groups, in their order."""
-        terms = values.index_select(0, self._index) * self._weight
+        terms = values[: len(self._index)] if self._is_in_order else values.index_select(0, self._index)
+        terms = terms if self._weight is None else terms * self._weight
         return values.new_zeros(len(self._groups)).index_add_(0, self._group, terms)
 
     def __call__(self, values: Tensor) -> dict[Group, Tensor]:

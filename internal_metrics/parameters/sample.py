@@ -75,7 +75,7 @@ class WeightSample:
         self._trainable: list[bool] = []
         self._positions: tuple[list[Member], list[int], Tensor] | None = None
 
-    def read(self, phase: str, device: torch.device) -> Tensor:
+    def read(self, phase: str, device: torch.device, *, keep: bool = True) -> Tensor:
         """float64 [groups, WIDTH], 0 where this rank holds nothing. Each phase is read once until `release()`."""
         if phase not in self._readings:
             masters = self.masters()
@@ -86,7 +86,7 @@ class WeightSample:
                 for shard in members
             ]
             self._readings[phase] = self._gather(pieces, device).view(self.rows.shape)
-        return self._readings[phase]
+        return self._readings[phase] if keep else self._readings.pop(phase)
 
     def release(self) -> None:
         """The step is over."""

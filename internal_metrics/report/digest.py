@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from ..record import Alert
+from ..runfile.diagnosis import by_harm, place
 from ..runfile.lines import strict_json
 from ..runfile.locate import Located
-from ..runfile.verdict import NO_RECORD, Verdict, by_harm, index_name, judge, place
+from ..runfile.verdict import NO_RECORD, Verdict, judge
 from .contents import Contents
 from .curves import MOST_POINTS, NUMBERS_A_POINT, as_json, curves_of, own_curve
 from .incidents import evidence_of, incidents
@@ -89,7 +90,7 @@ def _findings(contents: Contents, verdict: Verdict, alerts: list[Alert], numbers
             "level": "alert" if number < len(alerts) else "note",
             "isWorst": finding is verdict.worst,
             "place": place(finding),
-            "indexName": index_name(finding),
+            "indexName": finding["axis"],
             "valueAndLimit": as_json(np.array([finding["value"], finding["threshold"]])),
             "evidence": evidence_of(finding, contents),
             "incident": incident,

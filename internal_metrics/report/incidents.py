@@ -5,13 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..alerts.rule import Harm
-from ..alerts.rules import RULES
 from ..catalog import FLAGS
 from ..record import Alert
 from ..runfile.lines import WindowLine
 from ..runfile.reader import RunReader
-from ..runfile.verdict import harm
 from ..steps import Step
 from .contents import Contents
 from .curves import Curve, as_json, own_curve
@@ -26,8 +23,7 @@ _FLAG_OF = {family.name: flag.name for flag in FLAGS for family in flag.families
 
 def evidence_of(finding: Alert, contents: Contents) -> str | None:
     """The family that shows a finding best, of those that the run has."""
-    rule = RULES.get(finding["kind"])
-    family, known = finding.get("evidence") or (rule.evidence if rule else None), contents.catalog.families
+    family, known = finding.get("evidence"), contents.catalog.families
     if family in contents.scalars or family in contents.vectors or family not in known:
         return family
     # Without the logits, their rule reads the log-sum-exp.
@@ -52,7 +48,7 @@ def incidents(findings: Sequence[Alert], contents: Contents, numbers: int) -> li
 
 
 def _incident(finding: Alert, contents: Contents, steps: dict[int, Step]) -> dict[str, Any]:
-    names = ("seconds", "wait_seconds") if harm(finding) is Harm.SPEED else ("loss", "grad_norm")
+    names = ("seconds", "wait_seconds") if finding["severity"] == "speed" else ("loss", "grad_norm")
     names = ("memory/host", "memory/allocated") if finding["kind"] == "memory_growth" else names
     columns = {name: contents.history.columns.get((name, None)) for name in names}
     history = {

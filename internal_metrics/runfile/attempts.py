@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from ..record import Alert
+from .kinds import complete
 from .lines import EndLine, Header, HistoryLine, Line, RecordLine, UncheckedLine
 from .status import Process, Status
 
@@ -61,5 +62,5 @@ class Attempts(list[Attempt]):
         """Each attempt but the last, with its last step that still counts, and its alerts beyond that step."""
         for number, attempt in enumerate(self[:-1], 1):
             kept = min(later.resumed_from for later in self[number:])
-            alerts = [alert for own in attempt.alerts.values() for step, alert in own if step > kept]
+            alerts = [complete(alert.copy()) for own in attempt.alerts.values() for step, alert in own if step > kept]
             yield attempt, kept, sorted(alerts, key=lambda alert: alert["step"])

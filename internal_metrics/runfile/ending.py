@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from . import wording
 from .attempts import Attempt
-from .status import HEARTBEAT_SECONDS, Phase, Status, read_statuses
+from .status import HEARTBEAT_SECONDS, Phase, Status, read_exits, read_statuses
 
 State = Literal["running", "finished", "interrupted", "crashed", "hung", "killed"]
 _SILENT_SECONDS = 4 * HEARTBEAT_SECONDS
@@ -31,6 +31,8 @@ class Ending(NamedTuple):
     groups: tuple[list[Status], ...] = ()
     """The ranks by where they are, with those at fault first."""
     flight_recorder: str | None = None
+    ahead: Status | None = None
+    """Of a rank that went on after rank 0's last step."""
 
     @property
     def is_dead(self) -> bool:
@@ -58,6 +60,9 @@ def ending_of(attempt: Attempt, folder: Path, ranks: int, written: float, *, is_
         return Ending(None)
     patience = _SILENT_SECONDS if 0 in statuses else _ALONE_SECONDS
     main = attempt.end or statuses.get(0) or Status(process=attempt.process)
+    if main.state == "finished" and attempt.id:  # the process may have failed since
+        statuses |= read_exits(folder, attempt.id, main.step)
+        main = statuses[0] if 0 in statuses and statuses[0].state in ("crashed", "interrupted") else main
     if main.state == "running":
         main = main.model_copy(update={"step": max(main.step, attempt.last_step), "time": max(main.time, written)})
     is_silent, is_alive = time.time() - main.time > patience, main.process and main.process.is_alive()
@@ -105,7 +110,8 @@ class _Ranks:
         if peers:
             return self._killed(self.silent)
         if self.main.state == "finished":
-            return Ending("finished", status=self.main)
+            furthest = max(self.all, key=lambda each: each.step)
+            return Ending("finished", status=self.main, ahead=furthest if furthest.step > self.main.step else None)
         if self.is_over:
             return self._killed([])
         return Ending("running", wording.late(self.main), self.main)

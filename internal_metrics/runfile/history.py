@@ -3,9 +3,19 @@
 import bisect
 import math
 import operator
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 
 from ..record import NO_VALUE, Columns
+from ..steps import Step
+
+
+def columns_of(steps: Sequence[Step]) -> Columns:
+    """The history of some steps."""
+    rows = [step.history | step.logged for step in steps]
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {"step": [step.number for step in steps]} | {
+        name: [row.get(name, NO_VALUE) for row in rows] for name in names
+    }
 
 
 class History:

@@ -266,6 +266,11 @@ def _alert(alert: Any) -> Alert:
     alert["layer"] = None if alert["layer"] is None else str(alert["layer"])
     for field in ("index", "since", "rank", "micro_batch", "row"):
         alert[field] = None if alert.get(field) is None else _count(alert[field])
+    for field in ("evidence", "severity", "axis", "symptom", "cause", "diagnosis", "action"):
+        if field in alert:
+            alert[field] = str(alert[field])
+    if "incident" in alert:
+        alert["incident"] = _count(alert["incident"])
     return alert
 
 

@@ -90,12 +90,12 @@ def run_files(folder: Path) -> list[Path]:
     """The run files in a folder, and then those in its `internal_metrics` folder, each with the last written first."""
     files: list[Path] = []
     for place in (folder, folder / RUN_FOLDER):
-        found = [file for file in place.glob("*.jsonl") if file.is_file() and _is_run_file(file)]
+        found = [file for file in place.glob("*.jsonl") if file.is_file() and is_run_file(file)]
         files += sorted(found, key=lambda file: (last_written(file), file.name), reverse=True)
     return files
 
 
-def _is_run_file(path: Path) -> bool:
+def is_run_file(path: Path) -> bool:
     """Whether a file starts with a header, of any version."""
     with path.open("rb") as file:
         return FORMAT.encode() in file.readline(FIRST_LINE_BYTES)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..dashboard import natural_order
-from .load import RUN_FOLDER, find_run, last_written, run_files
+from .load import RUN_FOLDER, find_run, is_run_file, last_written, run_files
+from .logs import convert, is_log, logs_in
 
 _DEEPEST = 3  # as in sweep/lr-3e-4/lightning_logs/version_0
 _MOST_NAMED = 5
@@ -21,44 +22,78 @@ class Located(NamedTuple):
     """None for a folder whose run has written nothing yet."""
     skipped: Sequence[Path] = ()
     """The other run files in its folder."""
+    log: Path | None = None
+    """Another tool's log, of which `file` is a temporary translation."""
 
     def source(self) -> str:
         """The file, its time and the skipped ones, in words. It has no folder names, since pages get shared."""
         if self.file is None:
             return "a folder without a run file"
-        text = f"{self.file.name}, last written {_time(self.file)}"
+        text = f"{(self.log or self.file).name}, last written {_time(self.file)}"
         if self.skipped:
             text += f"; skipped {_listed([f'{file.name} ({_time(file)})' for file in self.skipped])}"
         return text
 
 
-def locate(path: str | os.PathLike[str]) -> Located:
+def locate(path: str | os.PathLike[str], *, with_logs: bool = True) -> Located:
     """One run: a file, the newest in a run's folder, or the only run below a folder."""
-    found = [run for run in locate_all([path]) if run.file]
+    found = [run for run in locate_all([path], with_logs=with_logs) if run.file]
     if len(found) > 1:
         raise ValueError(f"{path} holds several runs: {_listed([run.name for run in found])}. Give one of them.")
     return found[0]
 
 
-def locate_all(paths: Sequence[str | os.PathLike[str]]) -> list[Located]:
-    """Each run once. A path is a run file, a run's folder, or a folder of runs. At least one run has a file."""
+def locate_all(paths: Sequence[str | os.PathLike[str]], *, with_logs: bool = True) -> list[Located]:
+    """Each run once. A path is a run file, a log, a run's folder, or a folder of runs. At least one has a file."""
     if not paths:
         raise ValueError("No run was given. Give a run file, or the folder that holds it.")
     given = [Path(os.path.abspath(Path(path).expanduser())) for path in paths]
     found: dict[Path, tuple[Path, list[Path]]] = {}
+    logs: list[Path] = []
     for path in given:
-        for run in (_runs_in(path, _DEEPEST) or [path]) if path.is_dir() else [find_run(path)]:
+        runs = (_runs_in(path, _DEEPEST) or [path]) if path.is_dir() else [find_run(path)]
+        if with_logs and (own := _logs_at(path, runs)):
+            logs += own
+            continue
+        for run in runs:
             files = run_files(run) if run.is_dir() else [run]
             found.setdefault((files[0] if files else run).resolve(), (run, files))
-    if not any(files for _, files in found.values()):
+    if not logs and not any(files for _, files in found.values()):
         find_run(given[0])  # raises, with what to give instead
-    names = _names([run for run, _ in found.values()])
+    logs = list(dict.fromkeys(logs))
+    names = _names([*(run for run, _ in found.values()), *(_named_after(log) for log in logs)])
     return [
         Located(name, files[0], files[1:] + (_unreadable(files[0].parent, files) if run.is_dir() else []))
         if files
         else Located(name, None)
-        for name, (run, files) in zip(names, found.values(), strict=True)
-    ]
+        for name, (run, files) in zip(names, found.values(), strict=False)
+    ] + _converted(dict(zip(logs, names[len(found) :], strict=True)), given)
+
+
+def _logs_at(path: Path, runs: list[Path]) -> list[Path]:
+    """Only where there is no run file, which says far more."""
+    if path.is_dir():
+        return [] if any(map(run_files, runs)) else logs_in(path, _DEEPEST)
+    return [path] if is_log(path) and not is_run_file(path) else []
+
+
+def _named_after(log: Path) -> Path:
+    return log.parent if log.name in ("trainer_state.json", "metrics.csv") else log
+
+
+def _converted(names: dict[Path, str], given: list[Path]) -> list[Located]:
+    """Of the logs that were found in a folder, some may be of something else, such as a validation."""
+    found, refusal = list[Located](), None
+    for log, name in names.items():
+        try:
+            found += [Located(run or name, file, log=log) for run, file in convert(log).items()]
+        except ValueError as error:
+            if log in given:
+                raise
+            refusal = refusal or error
+    if refusal and not found:
+        raise refusal
+    return found
 
 
 def _runs_in(folder: Path, depth: int) -> list[Path]:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ..alerts.rules.nonfinite import first_in_scalars
+from ..alerts.layers import first_in_scalars
 from ..record import NO_VALUE, Alert, Columns, StepRecord
 
 _HEAD_FAMILIES = ("attn_max_logits_by_head", "attn_max_lse_by_head")
@@ -126,6 +126,9 @@ class NonFiniteWatch:
             rank=None,
             micro_batch=None,
             row=None,
+            severity="nonfinite",
+            axis=element[0] if element else "index",
+            evidence="act_max",
         )
         return Death(alert, last_good)
 

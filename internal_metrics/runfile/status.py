@@ -136,6 +136,31 @@ def read_statuses(folder: Path, attempt: str) -> dict[int, Status]:
     return found
 
 
+def exit_file(folder: Path, attempt: str, rank: int) -> Path:
+    """Its one byte is the exit status of a process that ended by `raise SystemExit`."""
+    return status_file(folder, attempt, rank).with_suffix(".exit")
+
+
+def read_exits(folder: Path, attempt: str, step: int) -> dict[int, Status]:
+    """By rank, the statuses that follow from exit statuses other than 0."""
+    found = {}
+    for path in exit_file(folder, attempt, 0).parent.glob("rank-*.exit"):
+        with contextlib.suppress(OSError, ValueError):
+            if code := int.from_bytes(path.read_bytes()[:1], "big"):
+                rank, failure = (
+                    int(path.stem.removeprefix("rank-")),
+                    Failure(type="SystemExit", text=f"exit status {code}"),
+                )
+                state: Literal["interrupted", "crashed"] = "interrupted" if is_by_signal(code) else "crashed"
+                found[rank] = Status(state=state, rank=rank, step=step, failure=failure, time=path.stat().st_mtime)
+    return found
+
+
+def is_by_signal(exit_status: int) -> bool:
+    """Scripts exit with 128 plus a signal's number, as shells do."""
+    return 128 < exit_status < 160
+
+
 def _machine() -> str:
     namespace = 0
     with contextlib.suppress(OSError):

@@ -4,13 +4,19 @@ import functools
 from collections.abc import Iterator
 
 from ..catalog import Catalog
+from .kinds import complete
 from .lines import RecordLine
 from .reader import Entry, Part, RunReader
 
 
 def read_unprefixed(reader: RunReader, *parts: Part) -> Iterator[Entry]:
-    """As `RunReader.read`. A tag that is not of the run's families, such as `train/loss`, stays as it is."""
+    """As `RunReader.read`. A tag that is not of the run's families, such as `train/loss`, stays as it is.
+
+    Alerts get the fields that older formats lack.
+    """
     for entry in reader.read(*parts):
+        for alert in (*entry.record["alerts"], *entry.record["notes"]) if isinstance(entry, RecordLine) else ():
+            complete(alert)
         if isinstance(entry, RecordLine) and entry.catalog.prefix != "":
             scalars, vectors = entry.record["scalars"], entry.record["vectors"]
             scalar_tags, vector_tags = _unprefixed(entry.catalog, tuple(scalars), tuple(vectors))

@@ -1,16 +1,14 @@
 """A run in a few sentences: how it has ended, its worst trouble, the checkpoint before it, and what was not checked."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ..alerts.rule import Harm
-from ..alerts.rules import RULES
 from ..record import Alert
 from .attempts import Attempt
 from .checkpoints import Checkpoint, last_checkpoint, overwritten
+from .diagnosis import Diagnosis, by_harm
 from .ending import Ending, ending_of
 from .load import last_written
 from .reader import RunReader
@@ -52,6 +50,8 @@ class Verdict(NamedTuple):
     """Those that `Troubles` kept, and one for a NaN that raised none."""
     checkpoint: Checkpoint | None = None
     """The last one before the worst trouble."""
+    cause: str | None = None
+    """As an alert names it."""
     ending: Ending = Ending(None)
     unchecked: Mapping[str, str] = {}
     superseded: Sequence[Superseded] = ()
@@ -66,11 +66,13 @@ def judge(troubles: Troubles, reader: RunReader) -> Verdict:
     ranks = stated if isinstance(stated := reader.description.get("model", {}).get("ranks"), int) else 1
     ending = ending_of(attempt, file.parent, ranks, last_written(file))
     gaps = unchecked(attempt, reader.description.get("settings", {}), has_loss=troubles.has_loss)
+    if (ahead := ending.ahead) and MONITOR not in gaps:
+        gaps = {MONITOR: f"rank 0 ended, and rank {ahead.rank} went on unwatched to step {ahead.step:,}"} | gaps
     verdict = NO_RECORD if troubles.began is None else _by_alerts(troubles, file)
     sentences = [verdict.text, ending.text]
     if ending.is_dead:
         sentences = [ending.text, verdict.text if verdict.worst else ""]
-        if not verdict.worst or harm(verdict.worst) is Harm.SPEED:
+        if not verdict.worst or verdict.worst["severity"] == "speed":
             checkpoint = last_checkpoint(troubles.checkpoints, file, troubles.began or math.inf, attempt.last_step)
             verdict = verdict._replace(checkpoint=checkpoint)
             sentences.append(f"The last checkpoint is {checkpoint}." if checkpoint else "")
@@ -110,59 +112,12 @@ def _by_alerts(troubles: Troubles, file: Path) -> Verdict:
         return Verdict("healthy", f"No alerts up to step {troubles.last_step:,}.")
     if not alerts:
         return Verdict("unchecked", "Not checked: alerts were off in this run. Use preset='standard' or alerts=True.")
-    worst, is_dead = min(nans or alerts, key=by_harm), bool(nans) and dead_from is not None
-    where = f" in {place(worst)}" if worst["layer"] else f" at {place(worst)}" if place(worst) else ""
-    sentences = [f"{'Dead' if is_dead else 'Trouble'} since step {first_step(worst):,}: {worst['kind']}{where}."]
-    checkpoint = None
-    if harm(worst) > Harm.SPEED:
-        last_good = death.last_good if death else first_step(worst) - 1
+    worst = min(nans or alerts, key=by_harm)
+    diagnosis, checkpoint, lost = Diagnosis(worst, alerts, troubles.notes.kept()), None, None
+    if worst["severity"] != "speed":
+        last_good = death.last_good if death else diagnosis.since - 1
         checkpoint = last_checkpoint(troubles.checkpoints, file, troubles.began, last_good)
-        if lost := overwritten(troubles.checkpoints, last_good, checkpoint):
-            sentences.append(lost)
-    if checkpoint:
-        sentences.append(f"The last checkpoint before it is {checkpoint}.")
-    return Verdict("trouble", " ".join([*sentences, *_others(worst, alerts, counts)]), worst, alerts, checkpoint)
-
-
-def first_step(alert: Alert) -> int:
-    """The first bad step."""
-    return alert.get("since") or alert["step"]
-
-
-def harm(alert: Alert) -> Harm:
-    """A user's rule counts as most built-in ones do."""
-    return RULES[alert["kind"]].harm if alert["kind"] in RULES else Harm.DRIFT
-
-
-def by_harm(alert: Alert) -> tuple[int, int]:
-    """Sorts the worst first, and of equally bad ones the earliest."""
-    return -harm(alert), first_step(alert)
-
-
-def index_name(alert: Alert) -> str:
-    """What its index counts, such as "head". A run file has that only in the message."""
-    if stated := re.search(rf", (\w+) {alert['index']}[,:]", alert["message"].partition(": ")[0] + ":"):
-        return stated[1]
-    return RULES[alert["kind"]].index_name if alert["kind"] in RULES else "index"
-
-
-def place(alert: Alert) -> str:
-    """As in "model.layers.3.self_attn, head 5, rank 1", or "" for the run as a whole."""
-    numbers = {index_name(alert): alert["index"], "rank": alert.get("rank")}
-    numbers |= {"micro-batch": alert.get("micro_batch"), "row": alert.get("row")}
-    named = [f"{name} {number}" for name, number in numbers.items() if number is not None]
-    return ", ".join([alert["layer"], *named] if alert["layer"] else named)
-
-
-def _others(worst: Alert, alerts: list[Alert], counts: dict[str, int]) -> list[str]:
-    """Each further kind once. What came before the worst may be its cause."""
-    earlier: dict[str, str] = {}
-    later: dict[str, str] = {}
-    for alert in sorted((alert for alert in alerts if alert is not worst), key=first_step):
-        kind, step = alert["kind"], first_step(alert)
-        times = counts[kind] - (kind == worst["kind"])
-        if kind not in earlier and kind not in later:
-            text = f"{kind} since step {step:,}" + (f" ({times:,} times)" if times > 1 else "")
-            (earlier if step < first_step(worst) else later)[kind] = text
-    parts = {"Before it": earlier, "Then": later}
-    return [f"{lead}: {', '.join(texts.values())}." for lead, texts in parts.items() if texts]
+        lost = overwritten(troubles.checkpoints, last_good, checkpoint)
+    sentences = diagnosis.sentences(is_dead=bool(nans) and dead_from is not None)
+    text = " ".join(filter(None, [*sentences, *diagnosis.action(checkpoint), lost, *diagnosis.others(counts)]))
+    return Verdict("trouble", text, worst, alerts, checkpoint, diagnosis.cause)

@@ -1,6 +1,6 @@
 """What is known of every step, sampled or not. Nothing here needs torch.
 
-The other files of this folder declare the facts that a check's metric hands to its rule.
+The other files of this folder declare the facts that several rules read.
 """
 
 import math

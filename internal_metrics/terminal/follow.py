@@ -35,8 +35,8 @@ class Follower:
 
     def run(self) -> None:
         """Follow until Ctrl-C, and then print the summary as it stands."""
-        if not self._path.exists():
-            locate(self._path)  # raises, with what to give instead
+        if not self._path.is_dir() and locate(self._path).log:  # raises if there is none, with what to give instead
+            raise ValueError(f"--follow needs a run file, and {self._path} is another tool's log. Leave it out.")
         with contextlib.suppress(KeyboardInterrupt):
             self.poll()
             if self.summary is None and not self._as_json:
@@ -72,7 +72,7 @@ class Follower:
             for file in run_files(self._path.parent):
                 if self.summary.source.reader.continues_in(file):
                     return locate(file)
-        return locate(self._path)
+        return locate(self._path, with_logs=False)
 
     def _begin(self, summary: Summary) -> None:
         summary.catch_up()

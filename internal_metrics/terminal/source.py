@@ -43,7 +43,7 @@ class Source:
         """The file, its time, and what was skipped in its folder and in it."""
         return {
             "name": self.located.name,
-            "file": str(self.file),
+            "file": str(self.located.log or self.file),
             "time": last_written(self.file),
             "skipped_files": list(map(str, self.located.skipped)),
             "damaged_lines": self.reader.damaged,

@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from ..alerts.rules import RULES
 from ..catalog import Catalog, Family
 from ..record import NO_VALUE
+from ..runfile.diagnosis import by_harm
 from ..runfile.lines import HistoryLine, RecordLine
 from ..runfile.reader import Entry, Restart
 from ..runfile.stream import read_unprefixed
 from ..runfile.troubles import Troubles
-from ..runfile.verdict import Verdict, by_harm, judge
+from ..runfile.verdict import Verdict, judge
 from .curve import Curve, Point
 from .source import Source
 
@@ -26,7 +26,8 @@ class Summary:
 
     def __init__(self, source: Source) -> None:
         self.source, self.troubles, self.loss = source, Troubles(), Curve()
-        self._families: dict[str, Curve] = {}
+        self._families: dict[str, Curve] = {"grad_norm": Curve()} if source.located.log else {}
+        self._of_history = {"loss": self.loss, **self._families}
         self._tags: tuple[str, ...] = ()
         self._layers: dict[Family, list[str]] = {}
 
@@ -38,9 +39,10 @@ class Summary:
                 for curve in (self.loss, *self._families.values()):
                     curve.forget_after(entry.step)
             elif isinstance(entry, HistoryLine):
-                for step, value in zip(entry.columns["step"], entry.columns.get("loss", ()), strict=False):
-                    if value is not NO_VALUE:
-                        self.loss.add(Point(step, value))
+                for name, curve in self._of_history.items():
+                    for step, value in zip(entry.columns["step"], entry.columns.get(name, ()), strict=False):
+                        if value is not NO_VALUE:
+                            curve.add(Point(step, value))
             elif isinstance(entry, RecordLine):
                 self._add_sample(entry)
             yield entry
@@ -57,10 +59,7 @@ class Summary:
     def curves(self, verdict: Verdict) -> dict[str, Curve]:
         """The loss, the families that the alerts rest on, and the usual ones."""
         have = {name: curve for name, curve in self._families.items() if curve}
-        names = [
-            alert.get("evidence") or (RULES[alert["kind"]].evidence if alert["kind"] in RULES else None)
-            for alert in sorted(verdict.alerts, key=by_harm)
-        ]
+        names = [alert.get("evidence") for alert in sorted(verdict.alerts, key=by_harm)]
         names += [next((name for name in choices if name in have), None) for choices in _USUAL]
         shown = list(dict.fromkeys(name for name in names if name and name in have)) or list(have)
         return ({"loss": self.loss} if self.loss else {}) | {name: have[name] for name in shown[:_MOST_FAMILIES]}
@@ -83,6 +82,7 @@ class Summary:
             "superseded": [attempt.to_json() for attempt in verdict.superseded],
             "last_step": max(troubles.last_step, verdict.ending.status.step if verdict.ending.status else 0),
             "worst": verdict.worst,
+            "cause": verdict.cause,
             "checkpoint": checkpoint and {"step": checkpoint.step, "path": checkpoint.path and str(checkpoint.path)},
             "alerts": list(verdict.alerts),
             "alert_counts": troubles.alerts.counts(),

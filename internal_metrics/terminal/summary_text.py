@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ..record import Alert
+from ..runfile.diagnosis import by_harm, place
 from ..runfile.ending import Ending
-from ..runfile.verdict import Superseded, Verdict, by_harm, place
+from ..runfile.verdict import Superseded, Verdict
 from .curve import ASCII_BLOCKS, BLOCKS, Curve, draw
 from .screen import Screen, number
 from .summary import COLUMNS, Summary, steps_of
@@ -102,7 +103,8 @@ def _print_curves(summary: Summary, curves: dict[str, Curve], screen: Screen) ->
     first, last = steps_of(curves)
     width = min(COLUMNS, screen.width - _NAME_WIDTH, last - first + 1)
     screen.say()
-    screen.say(f"Steps {first:,} to {last:,}, with each sample's worst layer, or total grad_norm", "bold")
+    layers = "" if summary.source.located.log else ", with each sample's worst layer, or total grad_norm"
+    screen.say(f"Steps {first:,} to {last:,}{layers}", "bold")
     for name, columns in summary.columns(curves, width).items():
         curve, label = curves[name], name
         if len(name) >= _NAME_WIDTH or not name.isascii():

@@ -2,10 +2,9 @@
 
 import pytest
 
-from internal_metrics.alerts import AlertEngine, Finding, StepFacts, causes
+from internal_metrics.alerts import AlertEngine, Finding, StepFacts
 from internal_metrics.alerts.finding import Note
 from internal_metrics.alerts.rule import Rule
-from internal_metrics.alerts.rules import RULES
 from internal_metrics.config import MetricsConfig
 
 
@@ -18,12 +17,10 @@ def symptom(sample):
 
 
 @pytest.fixture
-def judge(monkeypatch):
+def judge():
     def run(samples, **options):
-        monkeypatch.setitem(RULES, "symptom", Rule(symptom))
-        monkeypatch.setitem(RULES, "cause", Rule(cause, **options))
-        monkeypatch.setattr(causes, "_CAUSES", {"cause"})
-        engine, found = AlertEngine(MetricsConfig()), []
+        rules = {"symptom": Rule(symptom), "cause": Rule(cause, **options)}
+        engine, found = AlertEngine(MetricsConfig(), built_in=rules), []
         for step, scalars in enumerate(samples, 1):
             record = {"step": step, "scalars": scalars, "vectors": {}, "alerts": []}
             found += [(one["kind"], one["step"], one["layer"]) for one in engine.check(record, StepFacts())]

@@ -9,11 +9,11 @@ import torch
 from torch import nn
 
 from internal_metrics import Monitor, memory
-from internal_metrics.checks import memory as check
+from internal_metrics.checks import memory_growth as check
+from internal_metrics.checks.memory_growth import Level, MemoryLevels
 from internal_metrics.core import crash
 from internal_metrics.sinks import JsonlSink
 from internal_metrics.steps import Step
-from internal_metrics.steps.memory import Level, MemoryLevels
 from tests.support import ListSink
 
 from .test_every_step import judge

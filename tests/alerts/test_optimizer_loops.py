@@ -138,4 +138,4 @@ def test_a_resume_without_the_weights():
     second.set_rate(1e-4)
     alert = second.go(10, first.state).alerts[0]
     assert (alert["kind"], alert["since"]) == ("loss_spike", 41)
-    assert "weights were loaded" in alert["message"]
+    assert (alert["cause"], "checksum differs" in alert["message"]) == ("resume", True)

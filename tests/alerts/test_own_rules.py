@@ -11,6 +11,7 @@ import pytest
 
 from internal_metrics.alerts import Finding, Sample, StepFacts, check_rules
 from internal_metrics.catalog import Catalog, Family
+from internal_metrics.checks.rules import ALL_RULES
 from internal_metrics.config import MetricsConfig
 from internal_metrics.core.recorder import Recorder
 from internal_metrics.sinks.group import SinkGroup
@@ -66,7 +67,8 @@ def test_it_fires_once_per_episode_led_by_the_worst_layer():
     assert fired(records) == [(2, "heavy_tails"), (9, "heavy_tails")]
     message = "heavy_tails at step 2 in b: the kurtosis is 18. Also in a. Try a lower learning rate."
     where = {"kind": "heavy_tails", "step": 2, "since": 2, "layer": "b", "index": None}
-    where |= {"rank": None, "micro_batch": None, "row": None}
+    where |= {"rank": None, "micro_batch": None, "row": None, "severity": "drift", "axis": "index", "incident": 2}
+    where |= {"cause": "heavy_tails", "diagnosis": "the kurtosis is 18", "action": "Try a lower learning rate."}
     assert records[1]["alerts"] == [where | {"value": 18, "threshold": 12, "message": message, "evidence": "kurtosis"}]
 
 
@@ -190,12 +192,12 @@ async def awaited(sample):
 )
 def test_what_is_no_rule_is_refused(rules, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        check_rules(rules)
+        check_rules(rules, ALL_RULES)
 
 
 def test_defaults_are_allowed_and_a_rule_given_twice_runs_once():
     limited = named("limited", lambda sample, limit=3: None)
-    assert check_rules((heavy_tails, limited, heavy_tails)) == [heavy_tails, limited]
+    assert check_rules((heavy_tails, limited, heavy_tails), ALL_RULES) == [heavy_tails, limited]
 
 
 def test_the_example_in_the_docs():

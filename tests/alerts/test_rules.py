@@ -4,9 +4,11 @@ import math
 import pytest
 
 from internal_metrics.alerts import AlertEngine, StepFacts
+from internal_metrics.alerts.changes import Changes
 from internal_metrics.alerts.rules import RULES
 from internal_metrics.alerts.sample import BuiltinSample
 from internal_metrics.catalog import Catalog
+from internal_metrics.checks.rules import ALL_RULES
 from internal_metrics.config import MetricsConfig
 from internal_metrics.steps import NonFinite, Step
 
@@ -79,7 +81,9 @@ def test_it_fires_once_per_episode_and_says_where(kind):
     (alert,) = run([healthy] * 5 + [bad] * 4 + [healthy] + [bad] * 30)
     assert (alert["kind"], alert["step"], alert["layer"], alert["index"]) == (kind, step, layer, index)
     assert alert["value"] == pytest.approx(value, nan_ok=True)
-    assert all(str(part) in alert["message"] for part in (f"step {step}", layer or "", RULES[kind].advice))
+    assert all(
+        str(part) in alert["message"] for part in (f"step {step}", layer or "", RULES[kind].advice.split("{")[0])
+    )
     assert [alert["step"] for alert in run(([healthy] * 5 + [bad] * 3 + [healthy] * 12) * 2)] == [step, step + 200]
 
 
@@ -108,14 +112,16 @@ def test_warm_up_after_a_resume_is_no_alarm():
 
 def test_a_newer_state_is_refused():
     with pytest.raises(ValueError, match="Upgrade"):
-        AlertEngine(MetricsConfig()).load_state_dict({"version": 2})
+        AlertEngine(MetricsConfig()).load_state_dict({"version": 3})
 
 
 @pytest.mark.parametrize("kind", CASES)
 def test_rules_leave_the_sample_that_they_share_unchanged(kind):
     memory = {}
     for age, values in enumerate([CASES[kind][0]] * 5 + [CASES[kind][1]]):
-        sample = BuiltinSample(record(age, values), FACTS, MetricsConfig().thresholds, age)
+        sample = BuiltinSample(FACTS, MetricsConfig().thresholds, Changes())
+        sample.take(record(age, values))
+        sample.age = age
         sample.memory, before = memory, repr((sample.scalars, sample.vectors, FACTS))
         findings, memory = RULES[kind].findings(sample), sample.memory
         assert repr((sample.scalars, sample.vectors, FACTS)) == before
@@ -123,8 +129,8 @@ def test_rules_leave_the_sample_that_they_share_unchanged(kind):
 
 
 def test_advice_is_the_first_paragraph_and_evidence_is_a_family():
-    assert RULES["nonfinite"].advice.endswith("try a lower learning rate, or bf16 in place of fp16.")
-    assert {rule.evidence for rule in RULES.values()} <= {None, *Catalog().families}
+    assert RULES["nonfinite"].advice.endswith("and go back to {checkpoint}.")
+    assert {rule.evidence for rule in ALL_RULES.values()} <= {None, *Catalog().families}
 
 
 QUIET = {

@@ -1,4 +1,4 @@
-"""Spikes that come before the run knows its own extremes."""
+"""Spikes early in a run."""
 
 import math
 
@@ -7,12 +7,11 @@ import pytest
 from .test_every_step import brief, judge, noisy, series
 
 
-@pytest.mark.parametrize(("step", "norm", "is_alert"), [(30, 25.0, False), (30, 200.0, True), (200, 25.0, True)])
-def test_a_lone_spike_must_be_higher_in_a_young_run(step, norm, is_alert):
+@pytest.mark.parametrize(("step", "norm"), [(30, 25.0), (30, 200.0), (200, 25.0)])
+def test_a_lone_spike_counts_in_a_young_run_too(step, norm):
     norms = noisy(1, 240)
     norms[step - 1] = norm
-    alerts, notes = judge(series(noisy(2, 240), norms))
-    assert (brief(alerts if is_alert else notes), notes if is_alert else alerts) == ([("grad_spike", step)], [])
+    assert [brief(found) for found in judge(series(noisy(2, 240), norms))] == [[("grad_spike", step)], []]
 
 
 def test_a_harmless_spike_does_not_hide_a_harmful_one():

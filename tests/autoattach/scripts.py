@@ -138,6 +138,54 @@ def two_phases():
         train(model, torch.optim.AdamW(trained.parameters(), 1e-3), 20)
 
 
+def folds():
+    for fold in range(3):
+        model, optimizer = new()
+        train(model, optimizer, 10)
+        model[2].weight.data[0, 0] = math.nan if fold == 2 else 0
+        train(model, optimizer, 10)
+        model(torch.randn(4, 8))  # validation without no_grad()
+
+
+def smoke_test():
+    model, _ = new()
+    model(torch.randn(4, 8)).sum().backward()
+    train(*new(), 20)
+
+
+def new_optimizer_after_a_forward():
+    model, optimizer = new()
+    train(model, optimizer, 20)
+    model(torch.randn(4, 8))
+    train(model, torch.optim.SGD(model.parameters(), 0.01), 20)
+
+
+def inner_loops():
+    model, optimizer = new()
+    for _ in range(20):
+        optimizer.zero_grad()
+        loss = model(torch.randn(32, 8)).square().mean()
+        train(*new(), 2)
+        loss.backward()
+        optimizer.step()
+
+
+def with_fabric(loads):
+    import lightning
+
+    fabric = lightning.Fabric(accelerator="cpu", devices=1)
+    state = dict(zip(("model", "optimizer"), fabric.setup(*new(torch.optim.SGD)), strict=True))
+    if loads:
+        fabric.load("last.ckpt", state)
+    train(*state.values(), 20)
+    fabric.save("last.ckpt", state)
+
+
+def resumed_fabric():
+    in_a_child(with_fabric, False)
+    in_a_child(with_fabric, True)
+
+
 def after_a_trainer():
     from transformers import TrainerCallback
 

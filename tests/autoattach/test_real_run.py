@@ -1,5 +1,6 @@
 """`run` follows the real run through probes, forks, resumes and phases."""
 
+import platform
 import sys
 
 import pytest
@@ -15,6 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real_run")]
 NAMES = (
     *("probe", "probe_around_the_model", "large_interlude", "forked_trials", "pool", "executor", "resumed_adam"),
     *("resumed_sgd", "started_afresh", "overwritten", "two_phases", "after_a_trainer", "trackers"),
+    *("folds", "smoke_test", "new_optimizer_after_a_forward", "inner_loops", "resumed_fabric"),
 )
 
 
@@ -77,6 +79,20 @@ def test_a_second_phase_is_no_resume(summaries):
     assert (found["verdict"], found["superseded"]) == ("No alerts up to step 40.", [])
 
 
+@pytest.mark.parametrize(
+    ("name", "runs"),
+    [
+        ("folds", [("healthy", 20), ("healthy", 20), ("trouble", 20)]),
+        ("smoke_test", [("healthy", 20)]),
+        ("new_optimizer_after_a_forward", [("healthy", 40)]),
+        ("inner_loops", [("healthy", 2), ("healthy", 20)]),
+        ("resumed_fabric", [("healthy", 40)]),
+    ],
+)
+def test_the_runs_of_a_script(summaries, name, runs):
+    assert [(found["status"], found["last_step"]) for found in summaries(name)] == runs
+
+
 def test_a_plain_loop_after_a_trainer(folder):
     assert load_history(folder / "after_a_trainer" / "trainer")["step"] == [1, 2]
     assert load_history(folder / "after_a_trainer" / "internal_metrics")["step"] == list(range(1, 13))
@@ -103,3 +119,28 @@ def test_a_script_that_ends_in_an_error(tmp_path, cli, ending, words):
     assert run(tmp_path, "--", sys.executable, "-c", script).returncode == 1
     found = cli("summary", tmp_path, "--json").json
     assert found["verdict"] == f"Crashed after step 3 (at <string>:{4 + ('try' in ending)}): {words}."
+
+
+CLOSES = "torch.distributed.init_process_group('gloo', store=torch.distributed.HashStore(), rank=0, world_size=1)\n"
+CLOSES += "torch.distributed.destroy_process_group()\n"
+NEEDS_GLIBC = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc tells the exit status")
+
+
+@pytest.mark.parametrize(
+    ("ending", "state", "words"),
+    [
+        pytest.param("raise SystemExit('the loss is NaN')", "crashed", "exit status 1", marks=NEEDS_GLIBC),
+        pytest.param("exit(3)", "crashed", "exit status 3", marks=NEEDS_GLIBC),
+        ("raise SystemExit(0)", "finished", "No alerts"),
+        ("next(iter([]))", "crashed", "StopIteration"),
+        (f"{CLOSES}torch.save(1, 'no/such/folder')", "crashed", "RuntimeError"),
+        (f"{CLOSES}sys.exit(2)", "crashed", "exit status 2"),
+        ("signal.signal(15, lambda *_: sys.exit(0))\nsignal.raise_signal(15)", "interrupted", "Interrupted after"),
+    ],
+)
+def test_other_ways_to_end(tmp_path, cli, ending, state, words):
+    script = f"import signal, sys, torch\nfrom {scripts.__name__} import new, train\ntrain(*new(), 3)\n{ending}"
+    done = run(tmp_path, "--", sys.executable, "-c", script)
+    found = cli("summary", tmp_path, "--json").json
+    assert (found["state"], bool(done.returncode)) == (state, state == "crashed")
+    assert words in found["verdict"]

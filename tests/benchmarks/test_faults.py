@@ -1,11 +1,11 @@
-"""The fault benchmark's scoring, and one real case through it."""
+"""The fault benchmark's scoring, and a quick part of it."""
 
 import math
 
 import pytest
 
 pytest.importorskip("peft")
-from benchmarks.faults import planted  # noqa: F401
+from benchmarks.faults import healthy, planted  # noqa: F401
 from benchmarks.faults.baselines import six_sigma, zclip
 from benchmarks.faults.cases import CASES, Case, Place
 from benchmarks.faults.score import judge
@@ -45,4 +45,24 @@ def test_a_planted_fault_reaches_the_table():
     outcome = run_trial(case.program, 0, case.flags)
     assert outcome.error is None
     assert list(outcome.history["loss"]) == list(range(1, 41))
-    assert "| With the right cause and place, too | 1 of 1 (100%) |" in report({case.name: [outcome]})
+    assert "| With the right kind and place, too | 1 of 1 (100%) |" in report({case.name: [outcome]})
+
+
+SPEED = ["slowdown", "data_stall"]
+QUICK = ["corrupt_shard", "labels_shifted_twice", "rate_jumps", "gradient_ascent", "attention_rate_too_high"]
+QUICK += ["gradient_burst", "output_grows_unseen", "nan_in_backward", "resume_without_moments"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", QUICK)
+def test_a_fault_is_found_and_diagnosed(name):
+    outcome = run_trial(CASES[name].program, 0, {"mute": SPEED})
+    verdict = judge(CASES[name], outcome)
+    assert (verdict.hit, verdict.is_diagnosed) == (True, True), (verdict, outcome.error)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gradual_unfreezing", "resume", "fp16", "vision"])
+def test_a_healthy_recipe_is_quiet(name):
+    outcome = run_trial(CASES[name].program, 0, {"mute": SPEED})
+    assert (outcome.error, outcome.alerts) == (None, [])

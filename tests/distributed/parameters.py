@@ -45,7 +45,9 @@ def drift(folder, fault):
                 model.transformer.h[1].norm.weight.data += 1e-3
             with monitor.step(), wrapped.no_sync() if fault == "no_sync" else contextlib.nullcontext():
                 optimizer.zero_grad(set_to_none=False)
-                loss(model if fault == "bypassed" else wrapped, step, rank).backward()
+                loss(
+                    model if fault == "bypassed" or (fault == "odd_steps" and step % 2) else wrapped, step, rank
+                ).backward()
                 optimizer.step()
         return said(monitor, sink)
 

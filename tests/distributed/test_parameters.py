@@ -8,6 +8,7 @@ from .ranks import launch
 pytestmark = [pytest.mark.xdist_group("parameters on two ranks"), pytest.mark.slow]
 
 DRIFTS = {"none": ([], []), "nudged": (["replica_drift"], []), "bypassed": (["replica_drift"], [])}
+DRIFTS["odd_steps"] = ["replica_drift"], []
 DRIFTS |= {case: ([], ["replica_drift"]) for case in ("local", "no_sync", "islands")}
 FAULTS = {"fsdp2-none": None, "fsdp2-stale": "stale_gradients", "fsdp2-reset": "optimizer_reset"}
 FAULTS |= {"fsdp2-detached": "no_gradient", "zero2-none": None, "zero2-detached": "no_gradient"}
@@ -32,6 +33,8 @@ def test_replicas_that_drift(two, case):
     said = two(f"drift-{case}")[0]
     assert (kinds(said["alerts"]), kinds(said["notes"])) == DRIFTS[case]
     assert said["coverage"]["checks/replica_drift"] is None
+    if case in ("bypassed", "odd_steps"):
+        assert "gradients are not averaged" in said["alerts"][0]["message"]
     if case == "nudged":
         assert (said["alerts"][0]["layer"], said["alerts"][0]["since"]) == ("transformer.h.1", 4)
         assert "transformer.h.1.norm.weight" in said["alerts"][0]["message"]

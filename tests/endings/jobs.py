@@ -3,7 +3,9 @@
 Each rank is a fork, to spare the imports. The fault comes in step 25, on the last rank.
 """
 
+import contextlib
 import datetime
+import itertools
 import json
 import multiprocessing
 import os
@@ -24,7 +26,7 @@ from internal_metrics import InternalMetricsCallback
 
 STEP, STEPS = 25, 30
 FAULTS = ["none", "pause", "forward", "loader", "sigterm", "sigkill", "ctrl_c", "memory", "blocked"]
-OF_TWO = ["uneven", "collective"]
+OF_TWO = ["uneven", "collective", "joined"]
 TIMEOUT = 8
 
 
@@ -96,10 +98,14 @@ IN_A_LAYER = {
 def loop(model, batches, world):
     wrapped = nn.parallel.DistributedDataParallel(model) if world > 1 else model
     optimizer = torch.optim.AdamW(model.parameters())
-    for batch in torch.utils.data.DataLoader(batches, batch_size=None):
-        wrapped(**batch)["loss"].backward()
-        optimizer.step()
-        optimizer.zero_grad()
+    joins = Path.cwd().name.startswith("loop-joined")
+    with wrapped.join() if joins else contextlib.nullcontext():
+        for batch in itertools.islice(
+            torch.utils.data.DataLoader(batches, None), 15 if joins and not dist.get_rank() else None
+        ):
+            wrapped(**batch)["loss"].backward()
+            optimizer.step()
+            optimizer.zero_grad()
     if world > 1:
         dist.barrier()
 

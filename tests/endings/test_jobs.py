@@ -98,3 +98,11 @@ def test_ranks_with_unequal_batch_counts(ended):
 def test_a_mismatched_collective_inside_a_layer(ended):
     found = ended("collective")
     assert (*place(found), found["ending"]["collective"]) == ("hung", 1, 24, "forward", "layers.1", "recv")
+
+
+def test_ranks_that_go_on_without_rank_0_are_not_called_healthy(ended, request):
+    if "trainer" in request.node.name:
+        pytest.skip("the Trainer does not join")
+    found = ended("joined")
+    assert (found["state"], found["status"]) == ("finished", "unchecked")
+    assert found["unchecked"][0]["name"] == "monitor"

@@ -249,3 +249,14 @@ def test_older_formats_open_with_the_state_that_they_imply(summary):
     finished, crashed = (summary(released / "0.2.0" / "endings" / f"{name}.jsonl") for name in ("finished", "crashed"))
     assert (finished["state"], crashed["state"], crashed["status"]) == ("finished", "crashed", "trouble")
     assert "no loss was seen" in finished["verdict"]
+
+
+@pytest.mark.parametrize(("earlier", "state"), [(0, "crashed"), (1, "finished")])
+def test_a_loop_that_skips_bad_batches_may_end_on_one(tmp_path, summary, earlier, state):
+    loop = Loop(tmp_path)
+    with loop.monitor:
+        for _ in range(earlier + 1):
+            loop.steps(3)
+            with contextlib.suppress(IndexError):
+                loop.steps(1, highest=1000)
+    assert summary()["state"] == state

@@ -181,7 +181,7 @@ def test_steps_go_on_while_another_thread_compiles(what):
     def train(steps):
         for _ in range(steps):
             with monitor.step():
-                model(tokens()).sum().backward()
+                model(tokens()).mean().backward()
                 optimizer.step()
                 optimizer.zero_grad()
 
@@ -193,7 +193,7 @@ def test_steps_go_on_while_another_thread_compiles(what):
         train(2)
         with monitor.step():
             go_on.set(), thread.join()
-            model(tokens()).sum().backward()
+            model(tokens()).mean().backward()
     assert len(done) == 1
     assert [len(record["history"]["grad_norm"]) for record in sink.records] == [1, 1, 2]
     assert all(record["scalars"]["grad_norm/total"] > 0 for record in sink.records)

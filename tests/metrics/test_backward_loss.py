@@ -42,7 +42,6 @@ def in_place(losses):
         (3, lambda losses: (1 / 3) * losses.mean()),
         (3, lambda losses: losses.mean() / 3 / 1),
         (3, in_place),
-        (3, lambda losses: losses.sum() / torch.ones(10).sum()),
         (3, lambda losses, total=torch.tensor(30.0): losses.sum() / total),  # noqa: B008
         (3, lambda losses: torch.amp.GradScaler("cpu").scale(losses.mean() / 3)),
     ],
@@ -85,6 +84,31 @@ def test_a_multiple_is_called_one(parts, root):
             root(token_losses(model)).backward()
         with pytest.warns(UserWarning, match="may be a multiple"):
             monitor.end_step()
+
+
+@pytest.mark.parametrize("divisor", ["own count", "copy of the step's count"])
+def test_a_divisor_that_is_made_for_each_micro_batch(divisor):
+    model, _, monitor = model_and_monitor()
+    with monitor:
+        monitor.begin_step()
+        losses = []
+        for rows in (2, 1, 3):
+            losses.append(token_losses(model, rows))
+            (losses[-1].sum() / torch.tensor(5 * rows if divisor == "own count" else 30).float()).backward()
+        with pytest.warns(UserWarning, match="may be a multiple"):
+            monitor.end_step()
+    means = torch.stack([each.mean() for each in losses]) if divisor == "own count" else torch.cat(losses)
+    assert monitor.latest()["history"]["loss"] == [pytest.approx(means.double().mean().item(), rel=1e-6)]
+
+
+def test_a_pass_whose_gradients_are_thrown_away_is_left_out():
+    model, optimizer, monitor = model_and_monitor()
+    with monitor, monitor.step():
+        (token_losses(model).mean() + 100).backward()  # as for an adversarial example
+        optimizer.zero_grad()
+        (loss := token_losses(model).mean()).backward()
+        optimizer.step()
+    assert monitor.latest()["history"]["loss"] == [pytest.approx(loss.item())]
 
 
 def test_terms_add_up_and_another_models_pass_is_left_out():

@@ -88,7 +88,7 @@ def test_the_example_reaches_tensorboard_and_the_report(tmp_path, monkeypatch):
     with chromium() as browser:
         page = browser.new_page()
         page.goto((tmp_path / "report.html").as_uri())
-        assert "heavy_tails in 2" in page.locator(".verdict").inner_text()
+        assert "in 2 (heavy_tails)" in page.locator(".verdict").inner_text()
         assert page.get_by_label("Layer of act_kurtosis").count() == 1
 
 

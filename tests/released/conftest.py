@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 RELEASES = ["0.1.0", "0.2.0"]
+NEW_DEFAULTS = {"loss_rise"}
+"""CHANGELOG.md has the upgrade step for each."""
 
 
 @pytest.fixture(params=RELEASES)

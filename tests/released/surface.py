@@ -10,7 +10,7 @@ import typer.main
 from typing_extensions import is_typeddict
 
 from internal_metrics import MetricsConfig
-from internal_metrics.alerts.rules import RULES
+from internal_metrics.checks.rules import ALL_RULES
 from internal_metrics.cli import build_app
 
 
@@ -47,7 +47,7 @@ def settings():
 
 
 def alert_kinds():
-    return sorted(RULES)
+    return sorted(ALL_RULES)
 
 
 def choices(hint):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from . import programs, runs, surface
-from .conftest import RELEASES
+from .conftest import NEW_DEFAULTS, RELEASES
 
 # The user docs never showed these.
 UNDOCUMENTED = ("internal_metrics.sinks.run_file:", "internal_metrics.cli.loading:")
@@ -84,7 +84,11 @@ def only(new, old):
 
 @each_release
 def test_settings_defaults_and_presets(release):
-    assert only(surface.settings(), SURFACES[release]["settings"]) == SURFACES[release]["settings"]
+    now, then = (
+        flattened(only(surface.settings(), SURFACES[release]["settings"])),
+        flattened(SURFACES[release]["settings"]),
+    )
+    assert {place.rpartition("/")[2] for place in then if now.get(place, KeyError) != then[place]} <= NEW_DEFAULTS
 
 
 @each_release
@@ -129,8 +133,9 @@ def test_tags_and_values(release, name):
             assert {tag: record[kind][tag] for tag in expected} == expected
 
 
-_ADDED = re.compile(r"/history/(memory/|loss/|lr/group)|/scalars/grad_(norm|rms)/")
-"""What later releases measure beside the pinned values."""
+_ADDED = re.compile(r"/history/(memory/|loss/|lr/group)|/scalars/grad_(norm|rms)/|/(alerts|notes)/\d+/\w+$")
+"""What later releases give beside the pinned values."""
+_REWORDED = re.compile(r"/(alerts|notes)/\d+/(message|threshold)$")
 
 
 def flattened(value, path=""):
@@ -145,8 +150,12 @@ def flattened(value, path=""):
 )
 def test_the_records_of_varied_runs(name):
     pinned = flattened(list(read("0.2.0", "records")[name].values()))
+    pinned = {place: value for place, value in pinned.items() if not _REWORDED.search(place)}
     close = {k: pytest.approx(v, rel=5e-4, abs=5e-6, nan_ok=True) for k, v in pinned.items() if isinstance(v, float)}
     found = flattened(runs.comparable(runs.RUNS[name]()))
+    assert [place for place in found if place.endswith("/kind")] == [
+        place for place in pinned if place.endswith("/kind")
+    ]
     assert {
         place: value for place, value in found.items() if place in pinned or not _ADDED.search(place)
     } == pinned | close

@@ -17,6 +17,7 @@ from internal_metrics.sinks import JsonlSink, TensorBoardSink
 from tests.report.digests import curves, data_of
 
 from . import programs
+from .conftest import NEW_DEFAULTS
 
 pytestmark = pytest.mark.usefixtures("stored")
 
@@ -157,7 +158,10 @@ def test_a_config(name):
     config = unpickle(name) if name.endswith(".pkl") else MetricsConfig.from_file(name)
     released, now = read_json("config.json"), json.loads(config.model_dump_json())
     assert (released["interval"], released["thresholds"]["attn_logit"]) == (50, 200)
-    assert now["thresholds"].items() >= released.pop("thresholds").items()
+    thresholds = released.pop("thresholds")
+    assert {key for key in thresholds if now["thresholds"][key] != thresholds[key]} <= (
+        set() if name.endswith(".pkl") else NEW_DEFAULTS
+    )
     assert now.items() >= released.items()
     # Fields that came later are there too.
     fresh = MetricsConfig.from_file("config.yaml")

@@ -38,7 +38,7 @@ def test_a_folder_of_runs_gives_each_once_and_one_that_has_written_nothing(tmp_p
 def test_a_newer_file_without_a_header_is_named_as_skipped(tmp_path):
     older = write(tmp_path / "run-1.jsonl")
     (tmp_path / "run-2.jsonl").touch()
-    assert locate(tmp_path)[1:] == (older, [tmp_path / "run-2.jsonl"])
+    assert locate(tmp_path)[1:3] == (older, [tmp_path / "run-2.jsonl"])
     assert not locate(older).skipped
 
 

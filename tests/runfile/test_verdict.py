@@ -97,7 +97,7 @@ def test_without_checkpoint_lines_the_trainers_folders_count_unless_they_are_old
 def test_a_slow_run_needs_no_checkpoint(file):
     log(JsonlSink(file), [record(1), alerted(50, "slowdown")])
     add_checkpoints(file, (10, None))
-    assert verdict_of(file).text == "Trouble since step 50: slowdown."
+    assert verdict_of(file).text == "Slow since step 50: slowdown."
 
 
 def test_a_resume_takes_back_the_trouble_that_a_follower_has_seen(file):

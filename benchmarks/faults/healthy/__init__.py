@@ -1,5 +1,5 @@
 """The healthy recipes. Importing a module registers its cases."""
 
-from . import on_purpose, recipes
+from . import long, on_purpose, recipes
 
-__all__ = ["on_purpose", "recipes"]
+__all__ = ["long", "on_purpose", "recipes"]

@@ -10,7 +10,7 @@ from ..models import decoder, pretrained, with_lora
 from ..trial import Trial
 
 
-@planted(SPIKE, ANYWHERE)
+@planted(SPIKE, ANYWHERE, cause="data")
 def corrupt_shard(trial: Trial) -> None:
     """Six batches are random tokens."""
     loop = Loop(trial)
@@ -21,7 +21,7 @@ def corrupt_shard(trial: Trial) -> None:
     loop.run()
 
 
-@planted(SPIKE, Place(row=2))
+@planted(SPIKE, Place(row=2), cause="data")
 def corrupt_row(trial: Trial) -> None:
     """One row of four is random tokens, in six batches of a fine-tuning run."""
     loop = Loop(trial, pretrained(trial.seed), rate=1e-4)
@@ -36,7 +36,7 @@ def corrupt_row(trial: Trial) -> None:
     loop.run()
 
 
-@planted(SPIKE, ANYWHERE)
+@planted(SPIKE, ANYWHERE, cause="data")
 def labels_shifted_twice(trial: Trial) -> None:
     """The loader begins to shift the labels, which the model shifts again."""
     loop = Loop(trial, pretrained(trial.seed), rate=1e-4)

@@ -20,7 +20,7 @@ def _balanced_moe(trial: Trial) -> Loop:
     return Loop(trial, model)
 
 
-@planted("nonfinite", BLOCK)
+@planted("nonfinite", BLOCK, cause="state")
 def inf_in_forward(trial: Trial) -> None:
     """One MLP divides by zero, once."""
     loop = Loop(trial)
@@ -28,7 +28,7 @@ def inf_in_forward(trial: Trial) -> None:
     loop.run()
 
 
-@planted("nonfinite", BLOCK)
+@planted("nonfinite", BLOCK, cause="state")
 def nan_in_backward(trial: Trial) -> None:
     """One MLP takes the root of 0, once: only its gradient is NaN."""
     loop = Loop(trial)
@@ -36,7 +36,7 @@ def nan_in_backward(trial: Trial) -> None:
     loop.run()
 
 
-@planted("nonfinite", ANYWHERE, onset=1)
+@planted("nonfinite", ANYWHERE, onset=1, cause="state")
 def adam_in_fp16(trial: Trial) -> None:
     """The weights are float16, in which Adam's ε is 0."""
     Loop(trial, decoder().half()).run(EARLY_FAULT_STEPS)
@@ -60,7 +60,7 @@ def scale_never_falls(trial: Trial) -> None:
     loop.run(EARLY_FAULT_STEPS, after_step=lambda: loop.scaler.update(2.0**30))
 
 
-@planted("grad_spike", BLOCK)
+@planted("grad_spike", BLOCK, cause="state")
 def gradient_burst(trial: Trial) -> None:
     """One MLP's backward pass is 1,000 times too large, once."""
     loop = Loop(trial)
@@ -68,7 +68,7 @@ def gradient_burst(trial: Trial) -> None:
     loop.run()
 
 
-@planted(SPIKE, BLOCK)
+@planted(SPIKE, BLOCK, cause="state")
 def overwritten_weight(trial: Trial) -> None:
     """One matrix is overwritten with noise of unit variance."""
     loop = Loop(trial)
@@ -77,7 +77,7 @@ def overwritten_weight(trial: Trial) -> None:
     loop.run()
 
 
-@planted(SPIKE, ANYWHERE)
+@planted(SPIKE, ANYWHERE, cause="learning_rate")
 def rate_jumps(trial: Trial) -> None:
     """The learning rate jumps a hundredfold."""
     loop = Loop(trial)
@@ -86,7 +86,7 @@ def rate_jumps(trial: Trial) -> None:
     loop.run()
 
 
-@planted(SPIKE, ANYWHERE)
+@planted(SPIKE, ANYWHERE, cause="optimizer")
 def gradient_ascent(trial: Trial) -> None:
     """The update has the wrong sign."""
     loop = Loop(trial)
@@ -95,7 +95,7 @@ def gradient_ascent(trial: Trial) -> None:
     loop.run()
 
 
-@planted("attn_logit_growth", ATTENTION)
+@planted("attn_logit_growth", ATTENTION, cause="state")
 def queries_and_keys_grow(trial: Trial) -> None:
     """One layer's query and key weights grow by 10% a step."""
     loop = Loop(trial)
@@ -104,7 +104,7 @@ def queries_and_keys_grow(trial: Trial) -> None:
     loop.run(after_step=lambda: [part.weight.data.mul_(1.1) for part in (attention.q_proj, attention.k_proj)])
 
 
-@planted("attn_logit_growth", ATTENTION)
+@planted("attn_logit_growth", ATTENTION, cause="learning_rate")
 def attention_rate_too_high(trial: Trial) -> None:
     """One layer's queries and keys get 50 times the learning rate."""
     model = decoder()
@@ -117,7 +117,7 @@ def attention_rate_too_high(trial: Trial) -> None:
     loop.run()
 
 
-@planted(("attn_entropy_collapse", "attn_logit_growth"), ATTENTION, attn_entropy=True)
+@planted(("attn_entropy_collapse", "attn_logit_growth"), ATTENTION, attn_entropy=True, cause="state")
 def attention_scale_inverted(trial: Trial) -> None:
     """One layer multiplies its logits by √d, where it should divide."""
     loop = Loop(trial)
@@ -126,7 +126,7 @@ def attention_scale_inverted(trial: Trial) -> None:
     loop.run()
 
 
-@planted("router_collapse", BLOCK)
+@planted("router_collapse", BLOCK, cause="state")
 def router_zeroed(trial: Trial) -> None:
     """One router's weights are held at 0, so every token ties."""
     loop = _balanced_moe(trial)
@@ -136,7 +136,7 @@ def router_zeroed(trial: Trial) -> None:
     loop.run(after_step=zero)
 
 
-@planted("router_collapse", BLOCK)
+@planted("router_collapse", BLOCK, cause="state")
 def balancing_loss_negated(trial: Trial) -> None:
     """One layer's balancing loss has the wrong sign, and a weight of 0.1."""
     loop = _balanced_moe(trial)
@@ -151,7 +151,7 @@ def balancing_loss_negated(trial: Trial) -> None:
     loop.run()
 
 
-@planted("expert_blowup", BLOCK, experts=True)
+@planted("expert_blowup", BLOCK, experts=True, cause="state")
 def expert_runs_away(trial: Trial) -> None:
     """One expert's output weights grow by 25% a step."""
     loop = _balanced_moe(trial)
@@ -167,7 +167,7 @@ def gradient_fades(trial: Trial) -> None:
     loop.run()
 
 
-@planted("activation_growth", LAST_BLOCK)
+@planted("activation_growth", LAST_BLOCK, cause="state")
 def output_grows_unseen(trial: Trial) -> None:
     """The last block's output grows by 15% a step. The final norm hides it from the loss."""
     loop = Loop(trial)
@@ -175,7 +175,7 @@ def output_grows_unseen(trial: Trial) -> None:
     loop.run()
 
 
-@planted("activation_growth", BLOCK)
+@planted("activation_growth", BLOCK, cause="state")
 def mlp_weights_grow(trial: Trial) -> None:
     """One MLP's three matrices grow by 5% a step."""
     loop = Loop(trial)

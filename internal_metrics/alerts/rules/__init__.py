@@ -1,22 +1,6 @@
-"""The built-in rules."""
+"""The rules that need only a record's tags and history. Those of the checks are in `checks/`."""
 
-from . import (
-    attention,
-    data,
-    gradients,
-    memory,
-    no_gradient,
-    nonfinite,
-    optimizers,
-    overflow,
-    packing,
-    replicas,
-    routing,
-    spikes,
-    stalls,
-    throughput,
-    waiting,
-)
+from . import anomalies, attention, changes, gradients, nonfinite, routing, throughput
 
 # A record lists its alerts in this order, likely causes first.
 _IN_ORDER = [
@@ -25,27 +9,15 @@ _IN_ORDER = [
     attention.attn_entropy_collapse,
     routing.router_collapse,
     routing.expert_blowup,
-    spikes.grad_spike,
-    spikes.loss_spike,
-    spikes.divergence,
-    spikes.outlier_row,
+    anomalies.grad_spike,
+    anomalies.loss_spike,
+    anomalies.divergence,
+    anomalies.collapse,
+    anomalies.outlier_row,
+    changes.data_change,
     gradients.zero_gradient,
     gradients.grad_vanishing,
-    data.no_labels,
-    data.repeated_data,
-    no_gradient.no_gradient,
-    optimizers.stale_gradients,
-    optimizers.optimizer_reset,
-    overflow.skipped_steps,
-    overflow.activation_growth,
-    packing.packing_leak,
-    replicas.replica_drift,
-    stalls.not_optimized,
-    stalls.stalled_weights,
-    memory.memory_growth,
     throughput.recompile,
     throughput.slowdown,
-    waiting.straggler,
-    waiting.data_stall,
 ]
 RULES = {rule.kind: rule for rule in _IN_ORDER}

@@ -8,7 +8,7 @@ from ..rule import rule
 from ..sample import BuiltinSample
 
 
-@rule(evidence="attn_max_logits", index_name="head")
+@rule(evidence="attn_max_logits", index_name="head", symptom="attention logits grew")
 def attn_logit_growth(sample: BuiltinSample) -> Iterator[Finding]:
     """Try a lower learning rate, QK-norm, or capping the logits.
 
@@ -24,7 +24,7 @@ def attn_logit_growth(sample: BuiltinSample) -> Iterator[Finding]:
         yield Finding(layer, value, limit, text, index=head, severity=value / limit)
 
 
-@rule(evidence="attn_min_entropy", patient=True, index_name="head")
+@rule(evidence="attn_min_entropy", patient=True, index_name="head", symptom="attention collapsed")
 def attn_entropy_collapse(sample: BuiltinSample) -> Iterator[Finding]:
     """Try a lower learning rate, a longer warm-up, or QK-norm.
 

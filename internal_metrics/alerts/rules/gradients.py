@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator
 
+from ..anomalies import NEGLIGIBLE_NORM
 from ..finding import Finding, Note
 from ..layers import outermost
 from ..rule import rule
-from ..sample import BuiltinSample, StepSample
-from ..spikes.limits import NEGLIGIBLE_NORM
+from ..sample import BuiltinSample
 
 _DEFAULT_EPS = 1e-8
 _STEPS_THAT_END_A_STRETCH = 20
@@ -15,13 +15,13 @@ _MOST_STEPS_OF_TIES = 100
 
 
 @rule(evidence="grad_norm", every_step=True)
-def zero_gradient(sample: StepSample) -> Iterator[Finding]:
+def zero_gradient(sample: BuiltinSample) -> Iterator[Finding]:
     """That is normal when all of a group's rewards tie, or a batch has no label. If it lasts, check the rewards or
     the labels.
 
     Notes the first step of a stretch in which steps without a learning signal occur.
     """
-    norm = sample.step.history.get("grad_norm")
+    norm = sample.current.history.get("grad_norm")
     if norm == 0:
         if not sample.memory:
             yield Note(None, 0.0, 0.0, "the gradient is exactly 0, so this step has no learning signal")
@@ -62,7 +62,7 @@ def _weakness(sample: BuiltinSample, total: float) -> float:
             sample.memory["last_signal"] = step.number
     steps_without = sample.step - sample.memory.setdefault("last_signal", sample.step)
     loss = sample.facts.steps[-1].history.get("loss") if sample.facts.steps else None
-    may_be_tied = steps_without < _MOST_STEPS_OF_TIES if loss is None else abs(loss) < sample.thresholds.loss_rise
+    may_be_tied = steps_without < _MOST_STEPS_OF_TIES if loss is None else sample.is_rl
     if not may_be_tied:
         return 1.0
     return math.inf if total < NEGLIGIBLE_NORM else max([total, *sample.recent_norms]) / total

@@ -1,31 +1,41 @@
 """The rule for NaN and Inf."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
+from typing import Any
 
 from ...steps import NonFinite, Step
 from ...steps.inputs import LargestLabel
-from ..finding import Diagnosis, DiagnosisNote, Finding
-from ..layers import outermost
+from ..finding import Diagnosis, DiagnosisNote, Finding, Symptom
+from ..layers import first_in_scalars
 from ..rule import Harm, rule
 from ..sample import BuiltinSample
 
 _PLACES = {"weights": "the weights", "forward": "the forward pass", "loss": "the loss", "backward": "the gradients"}
-_FAMILIES = {
-    "weights": ("weight_rms", "adapter_rms"),
-    "forward": ("act_max", "attn_max_lse", "attn_max_logits", "router_logits_max"),
-    "backward": ("grad_norm",),
-}
 _CHECK_LABELS = (
     "Check that step's labels: a micro-batch whose labels are all ignored (-100), as after truncation, has a mean "
     "loss of 0/0."
 )
 
+_LOSS_INPUTS = {
+    False: "Check what else the loss is given, such as labels, weights or rewards, and go back to {checkpoint}.",
+    True: "Check that step's rewards and advantages: one that is None or NaN spreads to its whole group. Then go "
+    "back to {checkpoint}.",
+}
+_USE_BF16 = "Go back to {checkpoint}, with bf16 in place of fp16, whose range ends at 65,504."
+_SYMPTOMS = ("router_collapse", "expert_blowup", "attn_entropy_collapse")
 
-@rule(harm=Harm.NONFINITE, evidence="act_max", per_layer=False, flags=("alerts", "nonfinite"))
+
+@rule(
+    harm=Harm.NONFINITE,
+    evidence="act_max",
+    per_layer=False,
+    flags=("alerts", "nonfinite"),
+    symptom="a NaN or Inf appeared",
+    explains=_SYMPTOMS,
+)
 def nonfinite(sample: BuiltinSample) -> Iterator[Finding]:
-    """Go back to a checkpoint before this step; check that step's batch, and try a lower learning rate,
-    or bf16 in place of fp16.
+    """Look there for a root, a logarithm or a division at 0, and go back to {checkpoint}.
 
     Fires on a NaN or Inf, other than a gradient overflow that the loss scaler skips.
     """
@@ -41,16 +51,14 @@ def nonfinite(sample: BuiltinSample) -> Iterator[Finding]:
             yield kind(None, math.nan, math.inf, text, step=harmless[0].number, cause="labels", advice=_CHECK_LABELS)
         return
     text = f"the first NaN or Inf is in {_PLACES[first.where]}"
-    yield Finding(
-        first.layer,
-        math.nan,
-        math.inf,
-        text,
-        step=first.step,
-        rank=first.rank,
-        micro_batch=first.micro_batch,
-        row=first.row,
-    )
+    place: dict[str, Any] = {"step": first.step, "rank": first.rank, "micro_batch": first.micro_batch, "row": first.row}
+    if first.where == "loss" and any(step.number == first.step and step.act_rms for step in sample.facts.steps):
+        text += ", and the model's outputs are finite"
+        yield Diagnosis(None, math.nan, math.inf, text, cause="", advice=_LOSS_INPUTS[sample.is_rl], **place)
+    else:
+        yield Symptom(
+            first.layer, math.nan, math.inf, text, advice=_USE_BF16 if sample.changes.is_fp16 else None, **place
+        )
 
 
 def _first_in_step(step: Step) -> NonFinite | None:
@@ -60,14 +68,3 @@ def _first_in_step(step: Step) -> NonFinite | None:
     if not math.isfinite(step.history.get("loss", 0.0)):
         return NonFinite(step.number, None, "loss")
     return None if math.isfinite(step.history.get("grad_norm", 0.0)) else NonFinite(step.number, None, "backward")
-
-
-def first_in_scalars(step: int, scalars: Mapping[str, Mapping[str, float]]) -> NonFinite | None:
-    """Where a sample's NaN or Inf began. `scalars` are by family and layer."""
-    for where in ("weights", "forward", "backward"):
-        for family in _FAMILIES[where]:
-            values = scalars.get(family, {})
-            if layers := outermost([layer for layer, value in values.items() if not math.isfinite(value)]):
-                blocks = (layer for layer in (layers[::-1] if where == "backward" else layers) if layer != "total")
-                return NonFinite(step, next(blocks, None), where)
-    return None

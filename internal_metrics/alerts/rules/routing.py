@@ -19,7 +19,7 @@ def concentration(load: list[float], top_k: int) -> float:
     return (max(load) * len(load) / sum(load) - 1) / (len(load) / top_k - 1)
 
 
-@rule(evidence="maxvio", patient=True, index_name="expert")
+@rule(evidence="maxvio", patient=True, index_name="expert", symptom="a router collapsed")
 def router_collapse(sample: BuiltinSample) -> Iterator[Finding]:
     """Check that the balancing loss or bias is on; try a larger weight for it, or a lower learning rate.
 
@@ -49,7 +49,7 @@ def router_collapse(sample: BuiltinSample) -> Iterator[Finding]:
             yield Finding(layer, dead, dead_limit, f"{text} (limit {dead_limit:.0%})", index=busiest, severity=skew)
 
 
-@rule(evidence="expert_act_max_ratio", index_name="expert")
+@rule(evidence="expert_act_max_ratio", index_name="expert", symptom="an expert ran away")
 def expert_blowup(sample: BuiltinSample) -> Iterator[Finding]:
     """Try clamping the activations inside the experts, more weight decay, or a lower learning rate.
 

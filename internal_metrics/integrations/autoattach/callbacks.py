@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+from ...core.exits import EXITS
 from ...monitor import Monitor
 from ..base import CallbackBase
 from .process import PROCESS
@@ -18,6 +19,9 @@ class Ours(CallbackBase):
 
     def _start(self, model: Any, folder: str | Path, *args: Any, **kwargs: Any) -> Monitor:
         self._is_running = False  # it may be starting anew, which is not its trainer's end
+        if not EXITS.process_is_the_runs:
+            EXITS.process_is_the_runs = True
+            EXITS.watch(PROCESS.patches)
         with PROCESS.building():
             monitor = super()._start(model, PROCESS.settings.out or folder, *args, **kwargs)
         if self._is_a_trainers:

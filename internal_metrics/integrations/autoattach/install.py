@@ -102,6 +102,8 @@ PREPARATIONS: dict[str, Callable[[Any], None]] = {
     ),
     "lightning.pytorch.trainer.trainer": functools.partial(_wrap_lightning, "lightning.pytorch"),
     "pytorch_lightning.trainer.trainer": functools.partial(_wrap_lightning, "pytorch_lightning"),
+    "lightning.fabric.fabric": lambda module: _FINDER.wrap_checkpoints(module.Fabric, "save", "load"),
+    "accelerate.accelerator": lambda module: _FINDER.wrap_checkpoints(module.Accelerator, "save_state", "load_state"),
     "torchtitan.trainer": _wrap_torchtitan,
     "olmo_core.train.trainer": lambda module: _before(module.Trainer, "__post_init__", _attach_to_olmo_core),
     "megatron.core.optimizer": _wrap_megatron,

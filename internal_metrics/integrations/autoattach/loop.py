@@ -46,8 +46,8 @@ class LoopFinder:
 
     def _save(self, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = save(*args, **kwargs)
-        if self._follower is not None:
-            given = dict(zip(("obj", "f"), args, strict=False)) | kwargs
+        given = dict(zip(("obj", "f"), args, strict=False)) | kwargs
+        if self._follower is not None and given["obj"] is not None:
             self._follower.after_save(given["obj"], given["f"])
         return result
 
@@ -56,6 +56,22 @@ class LoopFinder:
         with Guard():
             PROCESS.loaded_files.extend(filter(None, [path_of(args[0] if args else kwargs["f"])]))
         return result
+
+    def wrap_checkpoints(self, owner: type, save: str, load: str) -> None:
+        """A library's methods that save and load a path. They write through a buffer, or without `torch.save`."""
+
+        def saving(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            result = original(*args, **kwargs)
+            if self._follower is not None:
+                self._follower.after_save(None, result or [*args[1:], *kwargs.values(), None][0])
+            return result
+
+        def loaded(_: Any, *args: Any, **kwargs: Any) -> None:
+            with Guard():
+                PROCESS.loaded_files.extend(filter(None, map(path_of, [*args, *kwargs.values()][:1])))
+
+        PROCESS.patches.replace(Patch.CHECKPOINT, saving, owner, save)
+        PROCESS.call_after(Patch.CHECKPOINT, loaded, owner, load)
 
     def _export(self, export: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return self._follower.paused(False, export, *args, **kwargs) if self._follower else export(*args, **kwargs)

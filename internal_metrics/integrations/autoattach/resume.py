@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from ...alerts import AlertEngine, StepFacts
+from ...checks.rules import ALL_RULES
 from ...config import MetricsConfig
 from ...record import NO_VALUE, Columns, StepRecord
 from ...runfile.history import History
@@ -76,7 +77,7 @@ def state_after(earlier: Earlier, config: MetricsConfig, *, loss_scaled: bool) -
             history.add(entry.columns)
         elif isinstance(entry, RecordLine) and entry.record["step"] <= earlier.step and entry.record["scalars"]:
             records.append(entry.record)
-    engine, done = AlertEngine(config), earlier.step - _STEPS_REPLAYED
+    engine, done = AlertEngine(config, built_in=ALL_RULES), earlier.step - _STEPS_REPLAYED
     if records:
         done = records.popleft()["step"] if len(records) > _RECORDS_REPLAYED else 0
     for record in records:

@@ -53,6 +53,11 @@ class StepFollower:
         self._pauses: dict[int, tuple[int, bool]] = {}
         """By the id of a running `paused` frame: its thread, and whether it is calling compiled code."""
         self._stepped_in_graph = self._forwards_are_unseen = False
+        self._may_be_left = False
+        """Whether the open step may never end. Not every training forward pass is followed by an optimizer's step."""
+        self._has_inner_loops = False
+        """Whether optimizers are built inside the steps of another, as in meta-learning."""
+        self._left: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the models whose step was taken to be left
         self._began_by: Any = None
         self._thread: int | None = None  # the one that last stepped an optimizer of the watched model
         listen(self._hooks, None, self._after_optimizer_step)
@@ -63,6 +68,7 @@ class StepFollower:
 
     def add_optimizer(self, optimizer: Any) -> None:
         """Look for its model in the forward passes to come."""
+        self._may_be_left = self._watched is not None and self._watched.in_step and not self._has_inner_loops
         self._optimizers, self._new = (
             [weakref.ref(item) for item in (*(other for other in _alive(known) if other is not optimizer), optimizer)]
             for known in (self._optimizers, self._new)
@@ -103,7 +109,7 @@ class StepFollower:
             self._end_step_if_over()
 
     def after_save(self, value: Any, target: Any) -> None:
-        """`torch.save` has written a value, on any thread."""
+        """A value has been saved, on any thread. Without one, `target` is known to be a checkpoint."""
         if (watched := self._watched) is not None:
             with Guard(lambda error: PROCESS.say(f"a checkpoint was not noted ({described(error)})", "save")):
                 watched.after_save(value, target, is_training_thread=self._is_training_thread())
@@ -112,7 +118,7 @@ class StepFollower:
         """End the watched model's run. Another may follow."""
         watched, self._watched = self._watched, None
         if watched is not None:
-            self._new = list(self._optimizers)
+            self._new, self._may_be_left = list(self._optimizers), False
             with self.contained():
                 try:
                     if watched.is_updated:
@@ -160,7 +166,11 @@ class StepFollower:
         watched = self._watched
         if watched is not None and watched.is_updated and (module is None or id(module) in watched.module_ids):
             self._end_step()
-        if self._new and not (watched and watched.in_step) and id(caller) not in self._passed_over:
+        if (
+            self._new
+            and (self._may_be_left or not (watched and watched.in_step))
+            and id(caller) not in self._passed_over
+        ):
             self._attach(module, caller)
         watched = self._watched
         if watched is None or watched.in_step:
@@ -189,7 +199,10 @@ class StepFollower:
         scalers = [] if engines else [item for item in _alive(self._scalers) if item.is_enabled()]
         if len(scalers) > 1:
             PROCESS.say("of several GradScalers, the last is taken for this model's. If it is not, gradients are off")
-        before, self._watched, self._new = self._watched, None, []
+        before, self._watched, self._new, self._may_be_left = self._watched, None, [], False
+        if before is not None and before.in_step:
+            self._left.add(before.bare)
+            before.abandon_step()
         state = self._earlier.pop(bare := unwrap(model), None)
         if before is not None and before.bare is bare:
             state = before.close(goes_on=True)
@@ -216,8 +229,10 @@ class StepFollower:
         earlier = next((state for model, state in self._earlier.items() if holds_any(model, trained)), None)
         if earlier is not None:
             earlier.update(step=earlier["step"] + 1, tokens=None)
+            self._has_inner_loops |= any(holds_any(model, trained) for model in self._left)
         if earlier is not None or self._watched is None:
             self.add_optimizer(optimizer)
+            self._may_be_left = self._watched is not None and self._watched.in_step
         else:
             self._watched.leave_out("another optimizer trains something else")
 
@@ -249,6 +264,7 @@ class StepFollower:
                 self._optimizer_stepped(watched, engine, may_end=True)
 
     def _optimizer_stepped(self, watched: Watched, optimizer: Any, *, may_end: bool) -> None:
+        self._may_be_left = False
         if not watched.in_step and may_end and watched.waits_for(optimizer) and len(watched.optimizers) == 1:
             watched.count_unseen_step()  # as under a CUDA graph. From now on, each step begins as the last one ends
             watched.begin_step()
@@ -314,7 +330,7 @@ class StepFollower:
         with lock:
             watched = self._watched
             between_steps = bool(self._new) if watched is None else not watched.in_step or watched.is_updated
-            if not between_steps or self._pauses or self.closed:
+            if not (between_steps or self._may_be_left) or self._pauses or self.closed:
                 self._interception.close()
             elif not self._interception:
                 self._interception.intercept(Patch.MODULE_CALL, self._call_module)

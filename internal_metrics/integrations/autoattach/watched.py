@@ -94,6 +94,10 @@ class Watched(Added):
         self.trains_in_eval_mode = not self.bare.training
         self._monitor.end_step()
 
+    def abandon_step(self) -> None:
+        """No optimizer has followed the step's forward passes."""
+        self._monitor._run.abandon_step()
+
     def exit_if_asked(self) -> None:
         """The script does not look at `should_stop`, so `on_alert="stop"` ends it."""
         if self._monitor.should_stop:
@@ -106,8 +110,12 @@ class Watched(Added):
         self._monitor.load_state_dict(self._monitor.state_dict() | {"step": self.steps})
 
     def after_save(self, value: Any, target: Any, *, is_training_thread: bool) -> None:
-        """`torch.save` has written a value."""
-        if (path := path_of(target)) and os.path.isfile(path) and holds_the_weights(value, self.bare):
+        """A value has been saved. Without one, `target` is known to be a checkpoint."""
+        if (
+            (path := path_of(target))
+            and os.path.exists(path)
+            and (value is None or holds_the_weights(value, self.bare))
+        ):
             self._follow_rename()
             self._saved = Saved(path, os.stat(path).st_ino, self.steps + self.is_updated)
             self._monitor.log_checkpoint(path, step=self._saved.step)

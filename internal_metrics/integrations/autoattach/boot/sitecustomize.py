@@ -24,6 +24,8 @@ MODULES = (
     "transformers.trainer_callback",
     "lightning.pytorch.trainer.trainer",
     "pytorch_lightning.trainer.trainer",
+    "lightning.fabric.fabric",
+    "accelerate.accelerator",
     "torchtitan.trainer",
     "olmo_core.train.trainer",
     "megatron.core.optimizer",

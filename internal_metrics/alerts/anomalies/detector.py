@@ -1,0 +1,104 @@
+"""The one detector. It holds a series against its own baseline, and knows nothing of what the numbers mean."""
+
+import math
+from dataclasses import dataclass, field
+
+WINDOW = 64
+_FEWEST, _TRUSTED = 5, 20
+_REFRESH = 8  # with a full baseline, the level is worked out anew only after this many values
+_SIGMAS_BETWEEN_DECILES = 2.56
+_JUMP_SPREADS, _DRIFT_SPREADS, _STEEP_SPREADS = 5, 4, 2
+
+
+@dataclass
+class Stretch:
+    """Counts up on values that are beyond some line, and twice as fast down on those that are not."""
+
+    count: int = 0
+    since: int = 0
+    """The step at which it last left 0."""
+
+    def add(self, step: int, is_beyond: bool, most: int) -> None:
+        if is_beyond and not self.count:
+            self.since = step
+        self.count = min(most, self.count + 1) if is_beyond else max(0, self.count - 2)
+
+    def has_lasted(self, steps: int, stride: float) -> bool:
+        """In a log of every nth step fewer values will do, but not so few that chance would."""
+        return self.count >= max(steps / stride, min(steps, math.sqrt(2 * steps)))
+
+
+@dataclass
+class Detector:
+    """A value that the caller has flagged never enters the baseline, unless such values have come to stay."""
+
+    window: int = WINDOW
+    baseline: list[float] = field(default_factory=list)
+    level: float | None = None
+    """The baseline's median, after a fall between its halves is taken out. None until there are enough values."""
+    spread: float = 0.0
+    """Its standard deviation, from the deciles. It is taken wider while there are few values."""
+    upward_spread: float = 0.0
+    """The same, without what a dip has added to it."""
+    highest: float | None = None
+    """The highest level so far."""
+    lowest: float = 0.0
+    """The baseline's lowest value."""
+    foot: float | None = None
+    """The level from which a drift is measured: the lowest, of late if ordinary growth is allowed for."""
+    foot_spread: float = 0.0
+    allowed: float = 0.0
+    """The foot with that growth."""
+    flagged: Stretch = field(default_factory=Stretch)
+    stale: int = 0
+
+    def level_for(self, value: float) -> float | None:
+        """The level, brought up to date if this value may come near a limit."""
+        if self.stale and self.level is not None and value > self.level + _JUMP_SPREADS / 2 * self.upward_spread:
+            self._refresh()
+        return self.level
+
+    def limit(self, rise: float) -> float:
+        """Above this, a value has jumped."""
+        return math.inf if self.level is None else self.level + max(rise, _JUMP_SPREADS * self.upward_spread)
+
+    def drift_limit(self, rise: float, share: float = 1.0) -> float:
+        """Above this, a value has drifted, or has come `share` of the way."""
+        return math.inf if self.foot is None else self.foot + share * max(rise, _DRIFT_SPREADS * self.foot_spread)
+
+    def add(self, step: int, value: float, *, is_flagged: bool, growth: float = 0.0) -> None:
+        """`growth` is how much the series may rise in this step without drifting."""
+        if is_flagged or self.flagged.count:
+            self.flagged.add(step, is_flagged, self.window)
+        if self.flagged.count == self.window:
+            self.baseline, self.level, self.flagged = [], None, Stretch()
+        elif not is_flagged:
+            self.baseline.append(value)
+            self.stale, self.lowest = self.stale + 1, min(self.lowest, value)
+            if len(self.baseline) > self.window:
+                del self.baseline[0]
+            if len(self.baseline) >= _FEWEST and (self.stale >= _REFRESH or len(self.baseline) < self.window):
+                self._refresh()
+        if self.level is not None:
+            self.allowed += growth
+            if (now := max(value, self.level)) <= self.allowed or self.foot is None:
+                self.foot, self.allowed, self.foot_spread = now, now, self.spread
+            self.foot_spread = min(self.foot_spread, self.spread) if value > self.drift_limit(0, 0.25) else self.spread
+
+    def _refresh(self) -> None:
+        size, half, self.stale = len(self.baseline), len(self.baseline) // 2, 0
+        older, newer = sorted(self.baseline[:half]), sorted(self.baseline[half:])
+        fall = max(0.0, older[half // 2] - newer[len(newer) // 2]) if size >= _TRUSTED else 0.0
+        is_steep = fall > _STEEP_SPREADS * _spreads(newer)[0]  # then the older half says little of the present
+        ordered = newer if is_steep else sorted([value - fall for value in older] + newer)
+        self.level, self.lowest = ordered[len(ordered) // 2], min(older[0], newer[0])
+        (both, upper), caution = _spreads(ordered), max(1.0, _TRUSTED / len(ordered))
+        self.spread, self.upward_spread = both * caution, (min(both, upper) if size == WINDOW else both) * caution
+        self.highest = self.level if self.highest is None else max(self.highest, self.level)
+
+
+def _spreads(ordered: list[float]) -> tuple[float, float]:
+    """From both deciles, and from the upper one and the median."""
+    cut = max(1, len(ordered) // 10)
+    high, middle, low = ordered[-1 - cut], ordered[len(ordered) // 2], ordered[cut]
+    return (high - low) / _SIGMAS_BETWEEN_DECILES, 2 * (high - middle) / _SIGMAS_BETWEEN_DECILES

@@ -1,0 +1,44 @@
+"""Which paths are logs, and which reader each needs."""
+
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from .events import read_events
+from .table import read_table
+from .trainer_state import STATE_FILE, read_trainer_state
+from .values import Log, Value
+
+_TABLES = (".csv", ".tsv", ".tab", ".txt", ".csv.gz", ".tsv.gz", ".xlsx", ".xls")
+_EVENTS = "*tfevents*"
+
+
+def is_log(file: Path) -> bool:
+    """By its name."""
+    return file.name.lower().endswith((*_TABLES, ".json")) or file.match(_EVENTS)
+
+
+def logs_in(folder: Path, depth: int) -> list[Path]:
+    """One for each run in a folder, or below it. A checkpoint's log ends with the checkpoint, so it comes last."""
+    for name in (STATE_FILE, "metrics.csv"):
+        if (folder / name).is_file():
+            return [folder / name]
+    saved = [path / STATE_FILE for path in checkpoints(folder).values() if (path / STATE_FILE).is_file()]
+    if any(folder.glob(_EVENTS)) or (saved and any(folder.glob(f"runs/*/{_EVENTS}"))):
+        return [folder]
+    inside = sorted(inner for inner in folder.glob("[!.]*") if inner.is_dir()) if depth and not saved else []
+    below = [log for inner in inside for log in logs_in(inner, depth - 1)]
+    return saved[-1:] or below or sorted(file for file in folder.glob("*.[ct]sv") if file.is_file())
+
+
+def checkpoints(folder: Path) -> dict[int, Path]:
+    """The Trainer's, by step and in order."""
+    matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in folder.glob("checkpoint-*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match and path.is_dir()))
+
+
+def reader_of(path: Path) -> Callable[[Log], Iterator[Value]]:
+    """For a path that `is_log` or `logs_in` has given."""
+    if path.is_dir() or path.match(_EVENTS):
+        return read_events
+    return read_trainer_state if path.suffix.lower() == ".json" else read_table
