@@ -63,6 +63,7 @@ class EveryStep:
     ) -> tuple[list[Alert], list[Alert]]:
         """The alerts and notes that `facts.steps` settle. `end` is the run's last step, if it is over."""
         alerts, notes, sample = list[Alert](), list[Alert](), self.sample(facts, thresholds)
+        always = [rule for rule in rules if not rule.words_anomalies]
         for step in facts.steps:
             if self.objective.is_rl is None and math.isfinite(loss := step.history.get("loss", math.nan)):
                 self.objective.add(loss)
@@ -75,7 +76,7 @@ class EveryStep:
                 is_rl=sample.is_rl,
                 warms_up=self.changes.warms_up(step.number),
             )
-            self._judge(rules, sample, causes, alerts, notes)
+            self._judge(rules if sample.anomalies else always, sample, causes, alerts, notes)
         if end is not None:
             sample.step, sample.current, sample.is_end, sample.anomalies = (
                 end,

@@ -42,6 +42,8 @@ class Rule:
     """Fires only after `thresholds.patience` samples in a row."""
     every_step: bool = False
     """It runs on each step, sampled or not, and gets no tags. Each of its findings is an alert or a note."""
+    words_anomalies: bool = False
+    """It only puts the detector's anomalies into words, so a step without any need not call it."""
     index_name: str = "index"
     """What a finding's `index` counts."""
     flags: tuple[str, ...] = ("alerts",)
@@ -53,7 +55,7 @@ class Rule:
     explained_by: tuple[str, ...] = ()
     """The kinds whose symptom it is, as if they had named it in `explains`."""
 
-    @property
+    @functools.cached_property
     def kind(self) -> str:
         return self.check.__name__
 

@@ -114,12 +114,15 @@ def record_line(record: StepRecord) -> bytes:
     return _line({"step": record["step"]} | fields, record.get("time"))
 
 
-def history_line(columns: Columns) -> bytes:
+def history_line(columns: Columns, *, shorten: bool = True) -> bytes:
     """History as one line, or nothing if it has no steps."""
     if not columns.get("step"):
         return b""
     stored = {
-        name: [None if value is NO_VALUE else value if name == "loss" else _shortened(value) for value in values]
+        name: [
+            None if value is NO_VALUE else value if name == "loss" or not shorten else _shortened(value)
+            for value in values
+        ]
         for name, values in columns.items()
     }
     return _line({"history": stored})

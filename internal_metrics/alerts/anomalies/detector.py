@@ -74,7 +74,9 @@ class Detector:
             self.baseline, self.level, self.flagged = [], None, Stretch()
         elif not is_flagged:
             self.baseline.append(value)
-            self.stale, self.lowest = self.stale + 1, min(self.lowest, value)
+            self.stale += 1
+            if value < self.lowest:
+                self.lowest = value
             if len(self.baseline) > self.window:
                 del self.baseline[0]
             if len(self.baseline) >= _FEWEST and (self.stale >= _REFRESH or len(self.baseline) < self.window):
@@ -83,7 +85,8 @@ class Detector:
             self.allowed += growth
             if (now := max(value, self.level)) <= self.allowed or self.foot is None:
                 self.foot, self.allowed, self.foot_spread = now, now, self.spread
-            self.foot_spread = min(self.foot_spread, self.spread) if value > self.drift_limit(0, 0.25) else self.spread
+            if self.spread < self.foot_spread or value <= self.foot + self.foot_spread:  # a climb must not widen it
+                self.foot_spread = self.spread
 
     def _refresh(self) -> None:
         size, half, self.stale = len(self.baseline), len(self.baseline) // 2, 0

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from .anomaly import Anomaly, Series, natural
 from .detector import Detector, Stretch
@@ -13,7 +12,8 @@ _SETTLED_STEPS = 200
 _COLLAPSE = 100
 
 
-class Lines(NamedTuple):
+@dataclass(slots=True)
+class Lines:
     """What counts as a drift of a series."""
 
     rise: float
@@ -55,7 +55,10 @@ class Watch:
             return found
         slow_steps = lines.steps * _SLOW**2 if series == "loss" else _ONSET_STEPS
         self.lifted.add(step, is_lifted, _ONSET_STEPS)
-        self.raised.add(step, value > detector.drift_limit(lines.rise, 1 / _SLOW), slow_steps)
+        is_raised = value > detector.drift_limit(lines.rise, 1 / _SLOW)
+        if not (is_raised or self.raised.count or self.drifted.count or self.settled is not None):
+            return found
+        self.raised.add(step, is_raised, slow_steps)
         self.drifted.add(step, value > detector.drift_limit(lines.rise), lines.steps)
         if self.settled is not None:
             self._settle()

@@ -1,32 +1,25 @@
 """A stretch of raised values of the loss and the gradient norm, which gives one alert or some notes."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from .anomaly import Anomaly, Series, natural
 from .blocks import Move
 
 
-class Reading(NamedTuple):
-    """One series in one step."""
+class Reading:
+    """One series in one step. Above `limit` the value is flagged, and above half the way it is raised."""
 
-    value: float
-    level: float
-    limit: float
-    """Above this, the value is flagged. Above half the way, it is raised."""
-    alone: float
-    """Above this, one value is an alert."""
-    may_last: bool = True
-    """Whether several flagged values in a row are one."""
+    __slots__ = ("alone", "is_flagged", "is_raised", "level", "limit", "may_last", "value")
 
-    @property
-    def is_raised(self) -> bool:
-        return self.value > (self.level + self.limit) / 2
-
-    @property
-    def is_flagged(self) -> bool:
-        return self.value > self.limit
+    def __init__(self, value: float, level: float, limit: float) -> None:
+        self.value, self.level, self.limit = value, level, limit
+        self.is_raised, self.is_flagged = 2 * value > level + limit, value > limit
+        self.alone = math.inf
+        """Above this, one value is an alert."""
+        self.may_last = True
+        """Whether several flagged values in a row are one."""
 
 
 @dataclass
@@ -49,14 +42,20 @@ class Jumps:
     ) -> list[Anomaly]:
         """The alert, if this step settles it, after a note for each bad row that led up to it and may be its cause."""
         flagged = []
-        for series, (value, level, limit, alone, may_last) in readings.items():
-            run = self.runs.pop(series, None)
+        for series, reading in readings.items():
+            run, value, level, limit, alone = (
+                self.runs.pop(series, None),
+                reading.value,
+                reading.level,
+                reading.limit,
+                reading.alone,
+            )
             if value <= limit:
                 continue
             shown, usual, line = natural(series, value, level, alone if value > alone else limit)
             flagged.append(jump := blame(Anomaly(series, "jump", step, shown, usual, line, self.since)))
             run = self.runs[series] = run._replace(steps=run.steps + 1) if run else jump
-            if value > alone or (may_last and run.steps >= in_a_row):
+            if value > alone or (reading.may_last and run.steps >= in_a_row):
                 self.has_alerted, jump = True, jump if value > alone else run
                 earlier = [note for note in self.notes if note.row and note.step < jump.step]
                 return [

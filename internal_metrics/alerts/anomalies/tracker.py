@@ -93,29 +93,30 @@ class Tracker:
     def _read(self, step: Step, limits: Thresholds, is_rl: bool) -> dict[Series, Reading]:
         """The norm and the loss, where they say something. A step on which both are 0 had nothing to learn from."""
         loss, norm = step.history.get("loss", math.nan), step.history.get("grad_norm", math.nan)
-        of_loss, readings = None, dict[Series, Reading]()
+        readings: dict[Series, Reading] = {}
+        of_loss = None
         if math.isfinite(loss) and not is_rl and not (loss == 0 and norm == 0):
-            level = self.loss.detector.level_for(loss)
-            of_loss = Reading(
-                loss, level or 0.0, self.loss.detector.limit(self._rise(limits.loss_spike, level, limits)), math.inf
-            )
+            detector = self.loss.detector
+            level = detector.level_for(loss) or 0.0
+            of_loss = Reading(loss, level, detector.limit(self._rise(limits.loss_spike, level, limits)))
         if NEGLIGIBLE_NORM <= norm < math.inf:
-            detector, factor, is_solved = self.gradient.detector, math.log(limits.grad_spike), self._is_solved()
-            level, limit = detector.level_for(math.log(norm)) or 0.0, detector.limit(factor)
+            detector, factor, value = self.gradient.detector, math.log(limits.grad_spike), math.log(norm)
+            level, limit = detector.level_for(value) or 0.0, detector.limit(factor)
             limit = max(limit, math.log(_ORDINARY_NORM) + factor) if is_rl else limit
-            alone = max(limit, (level + (detector.highest or 0.0)) / 2 + factor) + _SPREADS_ALONE * detector.spread
-            alone += math.log(self.stride) + factor * is_rl
-            if of_loss is not None and of_loss.is_raised and of_loss.level > 0:
-                alone += math.log(loss / of_loss.level)  # a harder batch has a larger gradient
-            readings["gradient"] = Reading(
-                math.log(norm), level, limit, math.inf if is_solved else alone, not is_solved
-            )
+            reading = readings["gradient"] = Reading(value, level, limit)
+            if reading.is_flagged and self._is_solved():
+                reading.may_last = False
+            elif reading.is_flagged:
+                reading.alone = max(limit, (level + (detector.highest or 0.0)) / 2 + factor)
+                reading.alone += _SPREADS_ALONE * detector.spread + math.log(self.stride) + factor * is_rl
+                if of_loss is not None and of_loss.is_raised and of_loss.level > 0:
+                    reading.alone += math.log(loss / of_loss.level)  # a harder batch has a larger gradient
         if of_loss is not None:
             readings["loss"] = of_loss
         return readings
 
     def _jump(self, step: Step, readings: dict[Series, Reading], limits: Thresholds) -> list[Anomaly]:
-        is_raised = any(reading.is_raised for reading in readings.values())
+        is_raised = True in [reading.is_raised for reading in readings.values()]
         if not (is_raised or self.jumps):
             return []
         harms = "loss" in readings and readings["loss"].is_flagged
@@ -149,7 +150,7 @@ class Tracker:
             self.drift_move = None
         elif self.drift_move is None:
             self.drift_move = (self.jumps and self.jumps.move) or (self.blocks_before or self.blocks).moved(step)
-        return [self._with_its_jump(one) if one.form == "drift" else one for one in found]
+        return found and [self._with_its_jump(one) if one.form == "drift" else one for one in found]
 
     def _with_its_jump(self, drift: Anomaly) -> Anomaly:
         since = min(drift.since, self.jumps.since) if self.jumps and self.jumps.has_alerted else drift.since
@@ -175,7 +176,9 @@ class Tracker:
         )
         if reading is not None:
             found = watch.add("gradient", step.number, reading.value, lines, is_flagged=reading.is_flagged)
-            return [one for one in found if one.form == "collapse" or not (self.jumps and self.jumps.has_alerted)]
+            return found and [
+                one for one in found if one.form == "collapse" or not (self.jumps and self.jumps.has_alerted)
+            ]
         is_fallen = may_fall and watch.detector.level is not None and step.history["grad_norm"] < NEGLIGIBLE_NORM
         return watch.note_fall("gradient", step.number, -math.inf, lines, True) if is_fallen else []
 

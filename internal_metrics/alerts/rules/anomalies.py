@@ -11,7 +11,7 @@ _NAMES = {"loss": "the loss", "gradient": "the total gradient norm", "output": "
 _WHY_GRADIENTS_VANISH = ("no_gradient", "grad_vanishing", "stalled_weights", "nonfinite")
 
 
-@rule(harm=Harm.SPIKE, evidence="grad_norm", every_step=True, symptom="the gradient norm jumped")
+@rule(harm=Harm.SPIKE, evidence="grad_norm", every_step=True, words_anomalies=True, symptom="the gradient norm jumped")
 def grad_spike(sample: BuiltinSample) -> Iterator[Finding]:
     """If the loss has kept its level, training can go on. If not, go back to {checkpoint}, with a lower learning rate.
 
@@ -24,7 +24,7 @@ def grad_spike(sample: BuiltinSample) -> Iterator[Finding]:
         )
 
 
-@rule(harm=Harm.SPIKE, every_step=True, symptom="the loss jumped")
+@rule(harm=Harm.SPIKE, every_step=True, words_anomalies=True, symptom="the loss jumped")
 def loss_spike(sample: BuiltinSample) -> Iterator[Finding]:
     """If the loss does not come back, go back to {checkpoint}, with a lower learning rate.
 
@@ -34,7 +34,7 @@ def loss_spike(sample: BuiltinSample) -> Iterator[Finding]:
         yield worded(one, f"the loss is {one.value:.4g}, up from {one.level:.4g} {_limit(one)}")
 
 
-@rule(harm=Harm.TRAINING, every_step=True, symptom="the loss did not come back")
+@rule(harm=Harm.TRAINING, every_step=True, words_anomalies=True, symptom="the loss did not come back")
 def divergence(sample: BuiltinSample) -> Iterator[Finding]:
     """Unless the loss was meant to change, go back to {checkpoint}, with a lower learning rate.
 
@@ -45,7 +45,13 @@ def divergence(sample: BuiltinSample) -> Iterator[Finding]:
         yield worded(one, f"the loss has not come back. It was {lowest}, and is {one.value:.4g} at step {sample.step}")
 
 
-@rule(harm=Harm.TRAINING, every_step=True, symptom="a value fell to nothing", explained_by=_WHY_GRADIENTS_VANISH)
+@rule(
+    harm=Harm.TRAINING,
+    every_step=True,
+    words_anomalies=True,
+    symptom="a value fell to nothing",
+    explained_by=_WHY_GRADIENTS_VANISH,
+)
 def collapse(sample: BuiltinSample) -> Iterator[Finding]:
     """Go back to {checkpoint}. For the loss, look for labels that are masked or can be seen in the input; otherwise for
     weights or activations that have died.
@@ -56,7 +62,7 @@ def collapse(sample: BuiltinSample) -> Iterator[Finding]:
         yield worded(one, f"{_NAMES[one.series]} has fallen from {one.level:.4g} to {one.value:.3g}, and stays there")
 
 
-@rule(every_step=True)
+@rule(every_step=True, words_anomalies=True)
 def outlier_row(sample: BuiltinSample) -> Iterator[Finding]:
     """Look at the row; save_rows=True keeps its token ids.
 

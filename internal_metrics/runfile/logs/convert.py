@@ -72,7 +72,7 @@ def _write(file: BinaryIO, store: Store, run: str, log: Log) -> None:
         record = StepRecord(step=last, scalars={}, vectors={}, alerts=[], time=written)
         record["alerts"] = engine.check(record, StepFacts(steps=[step for step in steps if step.number], is_rl=is_rl))
         record["scalars"] = {"alerts/count": len(record["alerts"])}
-        file.write(history_line(columns_of(steps)) + record_line(record))
+        file.write(history_line(columns_of(steps), shorten=False) + record_line(record))
     file.write(
         unchecked_line(
             _unchecked(

@@ -75,7 +75,11 @@ class Store:
 
     def _rows(self, values: Iterable[Value]) -> Iterator[tuple[int, int, float]]:
         known: dict[tuple[str, str], Series] = {}
-        for place, (run, name, step, value) in enumerate((one for one in values if 0 <= one[2] < 2**53), 1):
+        place = 0
+        for run, name, step, value in values:
+            if not 0 <= step < 2**53:
+                continue
+            place += 1
             if (series := known.get((run, name))) is None:
                 series = known[run, name] = self.runs.setdefault(run, {})[name] = Series(len(known))
             if step < series.last and len(series.resumes) < _MOST_RESUMES:
