@@ -104,7 +104,10 @@ class Changes:
         is_larger = size is not None and self._is_flagged(self.size, number, size, 2 * _SPREADS)
         if (given.sketch is not None and self._is_unlike(number, given.sketch)) or is_larger:
             stretch = self._note_stretch(number, number)
-            stretch.is_larger, stretch.may_go_on = stretch.is_larger or is_larger, not self.sketches
+            stretch.is_larger, stretch.may_go_on = (
+                stretch.is_larger or is_larger,
+                not self.sketches or self.size.level is None,
+            )
         elif (shifted := self.shift_size.flagged).count >= _SHIFT_STEPS:
             stretch = self._note_stretch(shifted.since - _SHIFT_STEPS // 2, number - _SHIFT_STEPS // 2)
             stretch.may_go_on = True
@@ -135,7 +138,8 @@ class Changes:
         return None
 
     def _note_stretch(self, first: int, last: int) -> Unusual:
-        if not self.stretches or first - self.stretches[-1].last > _GAP:
+        old = self.stretches[-1] if self.stretches else None
+        if old is None or first - old.last > (_GAP if old.last > old.first else 2):  # one step may stand out by chance
             self.stretches = [*self.stretches, Unusual(first, last)][-_STRETCHES_KEPT:]
         self.stretches[-1].last, self.stretches[-1].is_told = max(last, self.stretches[-1].last), False
         return self.stretches[-1]

@@ -1,7 +1,6 @@
 """Ask what changed as a symptom began, and give one cause, its evidence and one action."""
 
 import itertools
-from collections.abc import Callable
 from typing import NamedTuple
 
 from ..record import Alert
@@ -24,6 +23,8 @@ class Cause(NamedTuple):
     diagnosis: str
     action: str | None
     """With "{checkpoint}" for the last one before the trouble. None leaves the rule's own advice."""
+    step: int | None = None
+    """At which the change came, if that is known."""
 
 
 class Onset(NamedTuple):
@@ -48,10 +49,14 @@ class Onset(NamedTuple):
 
 
 def diagnose(changes: Changes, onset: Onset) -> Cause:
-    """The first of the candidates that the evidence supports. A sudden change is better evidence than a slow one."""
-    return next(filter(None, (candidate(changes, onset) for candidate in _CANDIDATES)), None) or _nothing(
-        changes, onset
-    )
+    """A change at the onset is better evidence than an earlier one, and a sudden change than a slow one."""
+    sudden = [cause for candidate in _SUDDEN if (cause := candidate(changes, onset))]
+    near = (cause for cause in sudden if cause.step is None or cause.step >= onset.first - _BEFORE)
+    slow = (candidate(changes, onset) for candidate in _SLOW)
+    found = next(filter(None, itertools.chain(near, sudden, slow)), None) or _nothing(changes, onset)
+    for stretch in changes.stretches:
+        stretch.is_blamed |= found.name == "data" and stretch.first == found.step
+    return found
 
 
 def _resume(changes: Changes, onset: Onset) -> Cause | None:
@@ -62,7 +67,7 @@ def _resume(changes: Changes, onset: Onset) -> Cause | None:
         text = f"The weights are not the checkpoint's: their checksum differs after {resume}"
         return Cause("resume", text, "Make sure that the resume loads the model's weights, and start it again.")
     if other := _rate_jumped(changes, onset) or _data(changes, onset):
-        return Cause("resume", f"{other.diagnosis}, just after {resume}", other.action)
+        return Cause("resume", f"{other.diagnosis}, just after {resume}", other.action, changes.resumed_with)
     same = ", although the weights are the checkpoint's" if changes.same_weights else ""
     weights = "" if same else "the weights and "
     action = f"Check that the resume loads {weights}the optimizer's state, with the same model code and data."
@@ -75,17 +80,19 @@ def _rate_jumped(changes: Changes, onset: Onset) -> Cause | None:
             is_sudden = high >= _JUMP * low > 0 and before >= _RATE_STEPS and step - before <= max(1, step // 10)
             if is_sudden and onset.follows(step, onset.slowness) and step <= onset.now:
                 text = f"{_whose(name)} is too high: it jumped from {low:.2g} to {high:.2g} at step {step:,}"
-                return Cause("learning_rate", text, "Go back to {checkpoint}, with the earlier learning rate.")
+                return Cause("learning_rate", text, "Go back to {checkpoint}, with the earlier learning rate.", step)
     return None
 
 
 def _settings(changes: Changes, onset: Onset) -> Cause | None:
     if onset.follows(step := changes.changed_at.get("trainable", 0), onset.slowness) and step <= onset.now:
         text = f"The trainable parameters changed at step {step:,}"
-        return Cause("trainable", text, "Go back to {checkpoint}, and warm up the learning rate of what is unfrozen.")
+        return Cause(
+            "trainable", text, "Go back to {checkpoint}, and warm up the learning rate of what is unfrozen.", step
+        )
     if onset.follows(step := changes.changed_at.get("optimizer", 0), onset.slowness) and step <= onset.now:
         text = f"The optimizer, or its settings, changed at step {step:,}"
-        return Cause("optimizer", text, "Go back to {checkpoint}, and check that change.")
+        return Cause("optimizer", text, "Go back to {checkpoint}, and check that change.", step)
     return None
 
 
@@ -102,13 +109,16 @@ def _row(changes: Changes, onset: Onset) -> Cause | None:
 def _data(changes: Changes, onset: Onset) -> Cause | None:
     for stretch in changes.stretches:
         first, last = stretch.first, stretch.last
-        if (onset.follows(first, onset.first) and last >= onset.first - _BEFORE) or onset.follows(last + 1, 0):
-            stretch.is_blamed, last = True, min(last, onset.now)
+        if (
+            onset.follows(first, _RATE_STEPS if stretch.is_larger else 2 * _RATE_STEPS)
+            and last >= onset.first - _BEFORE
+        ) or onset.follows(last + 1, 0):
+            last = min(last, onset.now)
             steps = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
             so_far = " so far" if last == onset.now > first else ""
             how = "far larger than" if stretch.is_larger else "unlike"
             text = f"The data changed: the batches of {steps}{so_far} are {how} those before"
-            return Cause("data", text, "Go back to {checkpoint}, and skip or shuffle those batches.")
+            return Cause("data", text, "Go back to {checkpoint}, and skip or shuffle those batches.", first)
     return None
 
 
@@ -168,7 +178,7 @@ def _nothing(changes: Changes, onset: Onset) -> Cause:
         action = (
             f"Look at what changed near step {onset.last:,}. Unless the run has recovered, go back to {{checkpoint}}."
         )
-        text = f"The cause is not known: {known}there is no record of {unknown}"
+        text = f"The cause is not known: {known}there is {'too little' if changes.mean else 'no'} record of {unknown}"
         return Cause(UNKNOWN, text, None if onset.alert["layer"] else action)
     changes.unexplained = onset.last if onset.alert["severity"] == "spike" else changes.unexplained
     same += [words for name, words in _RULED_OUT.items() if name in changes.changed_at]
@@ -180,14 +190,5 @@ def _whose(name: str) -> str:
     return "The learning rate" + ("" if name == "lr" else f" of parameter group {name.rpartition('_')[2]}")
 
 
-_CANDIDATES: tuple[Callable[[Changes, Onset], Cause | None], ...] = (
-    _resume,
-    _rate_jumped,
-    _settings,
-    _row,
-    _data,
-    _rank,
-    _untrained,
-    _rate_rose,
-    _data_drifted,
-)
+_SUDDEN = _resume, _rate_jumped, _settings, _row, _data
+_SLOW = _rank, _untrained, _rate_rose, _data_drifted

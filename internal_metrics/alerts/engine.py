@@ -177,7 +177,15 @@ class AlertEngine:
         order = {kind: place for place, kind in enumerate(self._built_in)}
         alerts.sort(key=lambda alert: (alert["step"], order.get(alert["kind"], len(order))))
         for alert in alerts:
-            self._every_step.incident.take(alert)
+            kind = self._built_in.get(alert["kind"])
+            self._every_step.incident.take(alert, (kind.consequence or kind.symptom) if kind else None)
+        lasting = (
+            kind for kind, own in self._episodes.items() if any(one.fired and not one.healthy for one in own.values())
+        )
+        if self._every_step.tracker.is_troubled() or any(
+            self._built_in[kind].symptom for kind in lasting if kind in self._built_in
+        ):
+            self._every_step.incident.lasts_until(step)
         return alerts, notes
 
     def _sample(self, record: StepRecord, facts: StepFacts) -> BuiltinSample:

@@ -56,6 +56,7 @@ class EveryStep:
             bool(self.objective.is_rl),
             list(map(math.exp, self.tracker.gradient.detector.baseline)),
         )
+        sample.is_guessed = self.objective.is_guessed
         return sample
 
     def run(

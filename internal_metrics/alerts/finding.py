@@ -81,9 +81,10 @@ class Diagnosis(Finding):
 
 @dataclass(frozen=True, kw_only=True)
 class Symptom(Finding):
-    """A finding with advice that the run's facts support better than the rule's own."""
+    """A finding with advice, or a name, that fits the run's facts better than the rule's own."""
 
-    advice: str | None
+    advice: str | None = None
+    symptom: str | None = None
 
 
 class DiagnosisNote(Diagnosis, Note):

@@ -19,14 +19,16 @@ class Incident:
     diagnosis: str = ""
     action: str = ""
 
-    def take(self, alert: Alert) -> None:
+    def take(self, alert: Alert, consequence: str | None) -> None:
         """Give an alert its `incident`, and its whole message. A symptom without a cause gets the incident's."""
         if "action" not in alert:  # an older release has held it back
             return
-        since = alert.get("since") or alert["step"]
-        alert["incident"] = since
+        since = alert.setdefault("incident", alert.get("since") or alert["step"])
+        gap = min(max(_GAP, _SHARE_OF_RUN * since), _MOST_GAP)
+        follows = self.cause != UNKNOWN and self.until is not None and self.since < since <= self.until + _GAP
+        if follows and consequence and "symptom" not in alert:
+            alert.update({"symptom": consequence, "cause": UNKNOWN})
         if "symptom" in alert:
-            gap = min(max(_GAP, _SHARE_OF_RUN * since), _MOST_GAP)
             agrees = UNKNOWN in (self.cause, alert["cause"]) or self.cause == alert["cause"]
             joins = agrees and self.until is not None and since <= self.until + gap
             if not joins:
@@ -37,8 +39,11 @@ class Incident:
             alert["incident"] = self.since
             if alert["cause"] == UNKNOWN != self.cause:
                 alert.update({"cause": self.cause, "diagnosis": self.diagnosis, "action": self.action})
-            alert["message"] += f" {alert['diagnosis']}."
-        alert["message"] = f"{alert['message']} {with_checkpoint(alert['action'], alert['incident'])}".rstrip()
+        alert["message"] += _ending(alert)
+
+    def lasts_until(self, step: int) -> None:
+        """Its symptoms are still there."""
+        self.until = None if self.until is None else step
 
 
 class Announcer:
@@ -62,6 +67,16 @@ class Announcer:
                 self._said = number, is_fatal
                 found.append(lead)
         return sorted(found, key=lambda alert: alert["step"])
+
+
+def without_diagnosis(alert: Alert) -> str:
+    """A symptom's message, to stand under a verdict that has the rest."""
+    return alert["message"].removesuffix(_ending(alert))
+
+
+def _ending(alert: Alert) -> str:
+    diagnosis = f" {alert.get('diagnosis')}." if "symptom" in alert else ""
+    return f"{diagnosis} {with_checkpoint(alert.get('action', ''), alert.get('incident', 0))}".rstrip()
 
 
 def with_checkpoint(action: str, since: int, checkpoint: object = None) -> str:

@@ -62,7 +62,8 @@ def as_alert(
         cause = diagnose(changes, Onset(since if exact else min(since, since - gap + 1), since, now or at, alert))
         alert.update(
             {
-                "symptom": rule.symptom,
+                "symptom": getattr(worst, "symptom", None) or rule.symptom,
+                "incident": min(since, cause.step or since),
                 "cause": cause.name,
                 "diagnosis": cause.diagnosis,
                 "action": cause.action or advice,

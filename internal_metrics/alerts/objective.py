@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-_LOSSES, _ROUNDING = 20, 1e-6
+_LOSSES, _FIRST_FEW, _ROUNDING = 8, 6, 1e-6
 _TRAINERS = re.compile(r"GRPO|GSPO|PPO|RLOO|Reinforce|OnlineDPO|XPO|NashMD")
 _COLUMNS = re.compile(r"(^|/)(reward(_std)?|pg_loss|advantages?|rewards?/mean|score/mean)$")
 
@@ -32,10 +32,10 @@ class Objective:
         """Take one of the run's finite losses."""
         losses = self.first_losses = [*self.first_losses, loss if abs(loss) > _ROUNDING else 0.0]
         ordered = sorted(losses)
-        hovers = len(losses) > 1 and ordered[0] <= 0 <= ordered[-1] and (losses[0] == 0 or ordered[0] < 0)
+        hovers = 1 < len(losses) <= _FIRST_FEW and ordered[0] <= 0 <= ordered[-1] and (losses[0] == 0 or ordered[0] < 0)
         rises = [later / earlier for earlier, later in itertools.pairwise(losses) if earlier > 0]
         is_erratic = (
-            len(losses) == 8 and sum(not 0.4 < rise < 2.5 for rise in rises) >= 4 and min(rises) < 1 < max(rises)
+            len(losses) == _LOSSES and sum(not 0.4 < rise < 2.5 for rise in rises) >= 4 and min(rises) < 1 < max(rises)
         )
         if hovers or is_erratic or len(losses) == _LOSSES:
             self.is_rl, self.is_guessed, self.first_losses = hovers or is_erratic, True, []

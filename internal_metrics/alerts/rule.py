@@ -36,6 +36,8 @@ class Rule:
     harm: Harm = Harm.DRIFT
     symptom: str | None = None
     """For a kind that does not say why: what happened, as in "the loss jumped". Its alerts get a diagnosis."""
+    consequence: str | None = None
+    """The same, for a kind that has causes of its own, but may also follow from an incident that still lasts."""
     per_layer: bool = True
     """Each layer has episodes of its own. Otherwise the run has one at a time."""
     patient: bool = False

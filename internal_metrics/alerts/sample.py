@@ -105,8 +105,8 @@ class BuiltinSample(Sample):
         """The total gradient norms in the detector's baseline."""
         self.anomalies: Sequence[Anomaly] = ()
         """Those that this step settles. They may be about earlier steps."""
-        self.is_rl = self.is_end = False
-        """At the end, `current` holds only the last step's number."""
+        self.is_rl = self.is_guessed = self.is_end = False
+        """`is_guessed` is about `is_rl`. At the end, `current` holds only the last step's number."""
 
     def take(self, record: StepRecord) -> None:
         """Stand for a sampled step."""

@@ -18,7 +18,7 @@ from ..steps.given import SKETCH_PARTS, SKETCH_WIDTH, Given
 _MOST_ON_A_CPU, _MOST_ELSEWHERE = 512, 4096  # elements of each micro-batch that are sketched
 _SETTINGS = ("eps", "weight_decay", "maximize", "amsgrad", "nesterov")  # schedules move the betas and the momentum
 _CHECKSUMS = 8
-_ROUNDING = 0.01  # a checkpoint may have been cast to bfloat16
+_SAME, _OTHER = 1e-5, 3e-3  # between these shares of the norm, a checkpoint may have been cast to float16
 
 
 class Givens(BaseMetric):
@@ -50,7 +50,7 @@ class Givens(BaseMetric):
         saved, self._saved = self._saved, None
         if saved is not None and saved["layout"] == self._layout() and (now := self._checksum()) is not None:
             before = upload(saved["sums"], now.device)
-            self.keep("other weights", (now[:-1] - before[:-1]).abs().max() > _ROUNDING * before[-1])
+            self.keep("other weights", (now[:-1] - before[:-1]).abs().max() / before[-1])
 
     def on_micro_batch(self, event: MicroBatchEvent) -> None:
         self._elements = max(self._elements, math.prod(event.shape or (0,)))
@@ -106,6 +106,7 @@ class Givens(BaseMetric):
     def read_step(self, signals: Mapping[str, list[float]], step: Step) -> None:
         known = {name: values[0] for name, values in signals.items() if name != "sketch" and values[0] > -math.inf}
         count, sketch = known["sketches"], signals.get("sketch")
+        moved = known.get("other weights", math.nan)
         step.add_fact(
             Given(
                 known.get("rate"),
@@ -113,7 +114,7 @@ class Givens(BaseMetric):
                 known.get("elements"),
                 known.get("trainable"),
                 bool(known["optimizer changed"]) if "optimizer changed" in known else None,
-                not known["other weights"] if "other weights" in known else None,
+                True if moved < _SAME else False if moved > _OTHER else None,
                 bool(known.get("fp16")),
             )
         )
@@ -129,7 +130,7 @@ class Givens(BaseMetric):
         sample, device = self.context.parameters.sample, self.context.stats.device
         if self.topology.rank or not sample.groups:
             return None
-        weights = sample.read("checksum", device, keep=False)
+        weights = sample.read("checksum", device, keep=False).bfloat16().double()  # a checkpoint may be cast so
         weights = weights / weights.norm(dim=1, keepdim=True).clamp(min=1e-30)
         sums = (weights * sample.signs(device)).view(len(weights), _CHECKSUMS, -1).sum((0, 2))
         return torch.cat([sums, weights.norm().view(1) / math.sqrt(_CHECKSUMS)])

@@ -38,7 +38,12 @@ class _Silent(NamedTuple):
     steps: int
 
 
-@check(evidence="grad_norm", explains=("grad_vanishing",), explains_in_layer=("stalled_weights",))
+@check(
+    evidence="grad_norm",
+    consequence="layers got no gradient",
+    explains=("grad_vanishing",),
+    explains_in_layer=("stalled_weights",),
+)
 def no_gradient(sample: BuiltinSample) -> Iterator[Finding]:
     """Look for a detached path between the layer and the loss.
 

@@ -15,9 +15,11 @@ from .skipped_steps import skipped_steps
 from .stale_gradients import stale_gradients
 from .stalled_weights import not_optimized, stalled_weights
 from .straggler import straggler
+from .weights_reset import weights_reset
 
 _CHECKS = [
     schedule_restart,
+    weights_reset,
     no_labels,
     repeated_data,
     no_gradient,

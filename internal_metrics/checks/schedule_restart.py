@@ -2,33 +2,44 @@
 
 from collections.abc import Iterator
 
-from ..alerts.finding import Finding
+from ..alerts.finding import Finding, Note
 from ..alerts.rule import check
 from ..alerts.sample import BuiltinSample
 
-_STEPS = 5
-_FALL, _ALIKE = 1.5, 1.03
+_STEPS = 6
+_FALL, _ALIKE, _FLATTER, _ENDED = 1.5, 1.03, 5, 0.02
 
 
 @check(every_step=True, explains=("loss_spike", "grad_spike", "divergence"))
 def schedule_restart(sample: BuiltinSample) -> Iterator[Finding]:
     """Restore the scheduler's state with the optimizer's, and go back to {checkpoint}.
 
-    Fires when, just after a resume, the learning rate falls and warms up again, or jumps to the run's first.
+    Fires when, just after a resume, the learning rate does what it does at a schedule's start.
     """
     changes, memory = sample.changes, sample.memory
     if (rate := changes.rate) is None:
         return
-    first, rates = memory.setdefault("first", rate), [*memory.get("rates", ()), rate][-_STEPS:]
-    memory["rates"] = rates
-    if len(rates) > 3 and rates[-4] > _FALL * rates[-3] and rates[-3] < rates[-2] < rate:
-        old, how = rates[-4], f"fell from {rates[-4]:.3g} to {rates[-3]:.3g}, and is warming up"
-    elif len(rates) > 1 and first / _ALIKE < rate < first * _ALIKE and rate > rates[-2] * _ALIKE**2:
-        old, how = rates[-2], f"rose from {rates[-2]:.3g} to its first value, {rate:.3g}"
-    else:
+    rates = memory["rates"] = [*memory.get("rates", ()), rate][-_STEPS:]
+    peak = memory.get("peak", rate)
+    memory["peak"] = max(peak, rate)
+    if len(rates) < _STEPS or (how := _as_at_a_start(rates, peak)) is None:
         return
     if not 0 <= sample.step - changes.resumed_with < _STEPS or not changes.resumed_with:
-        memory["is_cyclic"] = True
-    elif not memory.get("is_cyclic"):
+        memory["is_cyclic"] = memory.get("said_at", -_STEPS) + 2 * _STEPS < sample.step
+    elif not memory.get("is_cyclic") and memory.get("said_at") != changes.resumed_with:
+        memory["said_at"] = changes.resumed_with
         text = f"the schedule began again at the resume from step {changes.resumed_with - 1}: the learning rate {how}"
-        yield Finding(None, rate, old, text, since=changes.resumed_with)
+        had_ended = rates[1] < _ENDED * peak  # then a new cycle may be due
+        yield (Note if had_ended else Finding)(None, rate, rates[1], text, since=changes.resumed_with)
+
+
+def _as_at_a_start(rates: list[float], peak: float) -> str | None:
+    first, second, before, low, last, rate = rates
+    if before > _FALL * low and low < last < rate:
+        return f"fell from {before:.3g} to {low:.3g}, and is warming up"
+    if peak / _ALIKE < rate < peak * _ALIKE and rate > last * _ALIKE**2:
+        return f"is back at its peak, {rate:.3g}"
+    # torch's cosine goes on from the rate that the optimizer has loaded, with the slope of its own first steps.
+    if first > second >= before >= low > last > rate and _FLATTER * (low - rate) < first - second < first / _FLATTER:
+        return f"has all but stopped falling, at {rate:.3g}"
+    return None

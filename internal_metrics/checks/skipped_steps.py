@@ -15,7 +15,7 @@ _LONGEST_GAP = 5
 _SYMPTOMS = ("stalled_weights", "no_gradient", "stale_gradients", "optimizer_reset", "grad_vanishing")
 
 
-@check(evidence="grad_norm", every_step=True, explains=_SYMPTOMS)
+@check(evidence="grad_norm", consequence="steps were skipped", every_step=True, explains=_SYMPTOMS)
 def skipped_steps(sample: BuiltinSample) -> Iterator[Finding]:
     """If the scale keeps falling, no scale will help: look there for a root, a logarithm, a norm or a division at 0,
     or train in bf16. If the scale is fixed, lower it.

@@ -55,7 +55,7 @@ def not_optimized(sample: BuiltinSample) -> Iterator[Finding]:
         yield Diagnosis(first.one.named.place, first.steps, STEPS, text, since=first.since, cause="", advice=advice)
 
 
-@check(evidence="change_ratio")
+@check(evidence="change_ratio", consequence="weights stood still")
 def stalled_weights(sample: BuiltinSample) -> Iterator[Finding]:
     """Check the learning rate, step() and the weights' dtype.
 

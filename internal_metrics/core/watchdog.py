@@ -23,7 +23,7 @@ from .stalls import Stall
 from .status_file import StatusFile
 
 _LOOK_SECONDS = 0.1
-_SHARE_OF_TIME = 0.01  # that writing the step's number may take, on a slow file system
+_SHARE_OF_TIME = 0.1  # that writing the step's number may take, on a slow file system
 _CLOSING_SECONDS = 5.0
 
 

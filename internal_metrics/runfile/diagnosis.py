@@ -1,5 +1,6 @@
 """A run's worst incident in plain sentences: the cause and its evidence, the symptoms, and one action."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from ..alerts.diagnosis import UNKNOWN
@@ -43,6 +44,8 @@ class Diagnosis:
         self._lead = next((one for one in self._members if one.get("cause", UNKNOWN) != UNKNOWN), worst)
         self.cause, self._action = self._lead.get("cause"), self._lead.get("action", "")
         self.since, self._evidence = min(map(first_step, self._members)), self._lead.get("diagnosis", "")
+        self.last_good = min(self.since, worst.get("incident", self.since)) - 1
+        """Its cause may have come before its first symptom."""
         if self.cause in ("data", UNKNOWN) and self._lead.get("row") is None:  # more may have shown since the alert
             ranges = (note for note in reversed(notes) if note["kind"] == "data_change" and "diagnosis" in note)
             began = first_step(self._lead)
@@ -69,7 +72,9 @@ class Diagnosis:
 
     def action(self, checkpoint: Checkpoint | None) -> list[str]:
         """With the last checkpoint before the incident."""
-        named = with_checkpoint(self._action, self.since, checkpoint)
+        named = with_checkpoint(
+            self._action, self.last_good + 1, str(checkpoint or "").replace("the one of", "the checkpoint of")
+        )
         return [
             named,
             f"The last checkpoint before it is {checkpoint}." if checkpoint and named == self._action else "",
@@ -97,6 +102,10 @@ class Diagnosis:
             one["symptom"] + (f" ({place(one)})" if one is placed else "")
             for one in firsts
             if any(one is other for other in shown)
+        ]
+        words[1:] = [
+            later.removeprefix("the loss ") if one.startswith("the loss ") else later
+            for one, later in itertools.pairwise(words)
         ]
         return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 

@@ -39,7 +39,8 @@ def locate(path: str | os.PathLike[str], *, with_logs: bool = True) -> Located:
     """One run: a file, the newest in a run's folder, or the only run below a folder."""
     found = [run for run in locate_all([path], with_logs=with_logs) if run.file]
     if len(found) > 1:
-        raise ValueError(f"{path} holds several runs: {_listed([run.name for run in found])}. Give one of them.")
+        fix = "Give one of them" if len({run.log or run.file for run in found}) > 1 else "`report` shows them all"
+        raise ValueError(f"{path} holds several runs: {_listed([run.name for run in found])}. {fix}.")
     return found[0]
 
 
@@ -88,7 +89,7 @@ def _converted(names: dict[Path, str], given: list[Path]) -> list[Located]:
         try:
             found += [Located(run or name, file, log=log) for run, file in convert(log).items()]
         except ValueError as error:
-            if log in given:
+            if log in given and log.is_file():
                 raise
             refusal = refusal or error
     if refusal and not found:

@@ -115,7 +115,7 @@ def _by_alerts(troubles: Troubles, file: Path) -> Verdict:
     worst = min(nans or alerts, key=by_harm)
     diagnosis, checkpoint, lost = Diagnosis(worst, alerts, troubles.notes.kept()), None, None
     if worst["severity"] != "speed":
-        last_good = death.last_good if death else diagnosis.since - 1
+        last_good = death.last_good if death else diagnosis.last_good
         checkpoint = last_checkpoint(troubles.checkpoints, file, troubles.began, last_good)
         lost = overwritten(troubles.checkpoints, last_good, checkpoint)
     sentences = diagnosis.sentences(is_dead=bool(nans) and dead_from is not None)

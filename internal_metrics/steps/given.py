@@ -18,7 +18,7 @@ class Given(NamedTuple):
     """How many parameters are."""
     optimizer_changed: bool | None = None
     same_weights: bool | None = None
-    """In the first step after a resume: whether the weights are those that were saved."""
+    """In the first step after a resume: whether the weights are those that were saved. None if they are nearly so."""
     is_fp16: bool = False
 
 

@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 
+from ..alerts.incidents import without_diagnosis
 from ..record import Alert
 from ..runfile.diagnosis import by_harm, place
 from ..runfile.ending import Ending
@@ -28,7 +29,7 @@ def print_summary(summary: Summary, screen: Screen) -> None:
     screen.say()
     print_verdict(verdict, screen)
     _print_stack(verdict.ending, screen)
-    _print_alerts(verdict.alerts, summary.troubles.alerts.left_out(), screen)
+    _print_alerts(verdict.alerts, verdict.worst, summary.troubles.alerts.left_out(), screen)
     _print_notes(summary.troubles.notes.kept(), summary.troubles.notes.left_out(), screen)
     _print_superseded(verdict.superseded, screen)
     _print_curves(summary, summary.curves(verdict), screen)
@@ -66,7 +67,7 @@ def _print_superseded(attempts: Sequence[Superseded], screen: Screen) -> None:
         screen.say(f"and {more:,} more", "dim", indent=2)
 
 
-def _print_alerts(alerts: Sequence[Alert], left_out: int, screen: Screen) -> None:
+def _print_alerts(alerts: Sequence[Alert], worst: Alert | None, left_out: int, screen: Screen) -> None:
     """Every kind's first, before any kind's second. They are printed in the order of their steps."""
     if not alerts:
         return
@@ -79,7 +80,13 @@ def _print_alerts(alerts: Sequence[Alert], left_out: int, screen: Screen) -> Non
     screen.say()
     screen.say(f"Alerts ({len(alerts) + left_out:,})", "bold")
     for _, alert in sorted(shown, key=lambda pair: pair[1]["step"]):
-        message = alert["message"]
+        is_told = (
+            worst is not None
+            and "symptom" in worst
+            and "symptom" in alert
+            and alert.get("incident") == worst.get("incident")
+        )
+        message = without_diagnosis(alert) if is_told else alert["message"]
         screen.say(message if message.startswith(alert["kind"]) else f"{brief(alert)}: {message}", indent=2, hang=2)
     if more := len(alerts) + left_out - len(shown):
         screen.say(f"and {more:,} more of these kinds", "dim", indent=2)

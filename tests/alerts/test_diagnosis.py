@@ -148,6 +148,10 @@ def with_rates(steps, rate):
     return steps
 
 
+def cosine(step):
+    return (1 + math.cos(math.pi * step / 200)) / 2
+
+
 def warmed_up(step):
     return 1e-3 * min(step / 20, 1 - step / 400)
 
@@ -159,6 +163,10 @@ def warmed_up(step):
         (lambda step: warmed_up(step if step <= 100 else step - 100), True),
         (lambda step: 1e-3 * (1 - (step if step <= 100 else step - 100) / 400), True),
         (lambda step: 1e-3 * (1 - (step - 1) / (100 if step <= 101 else 200)), False),  # the run is made longer
+        (lambda step: 0.0 if step == 101 else 1e-3 * (1 - (step - 1) % 100 / 200), True),  # a warm-up of one step
+        (lambda step: 1e-3 * cosine(min(step, 101)) * cosine(max(0, step - 101)), True),  # as torch's does it
+        (lambda step: 1e-3 * cosine(step), False),
+        (lambda step: 1e-3 * cosine(2 * ((step - 1) % 100)), False),  # its first cycle ends there
         (lambda step: 1e-3 * (1 - (step - 1) % 50 / 60), False),  # it begins again by design
     ],
 )
@@ -228,3 +236,25 @@ def test_a_nan_that_enters_through_the_advantages(tmp_path):
         (run.model(text(0)).logits.log_softmax(-1)[..., 0] * math.nan).mean().backward()
     (alert,) = run.monitor.latest()["alerts"]
     assert (alert["layer"], "rewards and advantages" in alert["message"]) == (None, True)
+
+
+def test_a_young_run_that_is_resumed_without_its_weights(tmp_path, summary):
+    first = Run(tmp_path).train(19)
+    state = json.loads(json.dumps(first.monitor.state_dict()))
+    first.monitor.close()
+    second = Run(tmp_path)
+    second.optimizer.load_state_dict(first.optimizer.state_dict())
+    second.monitor.load_state_dict(state)
+    second.step = 20
+    assert summary(second.train(5))["verdict"].startswith("The weights are not the checkpoint's")
+
+
+def test_the_change_at_the_onset_is_the_cause_and_not_a_harmless_one_before_it(tmp_path, summary):
+    run = Run(tmp_path).train(70, rate=lambda step: 2e-3 if 40 < step < 62 else 1e-2)
+    assert summary(run.train(12, lambda step: torch.randint(3, 256, (8, 16))).train(10))["cause"] == "data"
+
+
+def test_what_follows_from_an_incident_that_lasts_has_its_cause():
+    losses, norms = noisy(2, 100) + noisy(6, 150), noisy(1, 200) + [math.nan] * 50
+    alerts, _ = judge(with_rates(series(losses, norms), lambda step: 1.0 if step > 99 else 1e-3))
+    assert brief(alerts, "kind", "cause", "incident")[-1] == ("nonfinite", "learning_rate", 100)

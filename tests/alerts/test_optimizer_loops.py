@@ -136,6 +136,6 @@ def test_a_resume_without_the_weights():
     second.loss = lambda step: Run.loss(second, 0)
     second.optimizer.load_state_dict(copy.deepcopy(first.go(40).optimizer.state_dict()))
     second.set_rate(1e-4)
-    alert = second.go(10, first.state).alerts[0]
-    assert (alert["kind"], alert["since"]) == ("loss_spike", 41)
+    *_, alert = sorted(second.go(10, first.state).alerts, key=lambda alert: alert["kind"])
+    assert (alert["kind"], alert["since"]) == ("weights_reset", 41)
     assert (alert["cause"], "checksum differs" in alert["message"]) == ("resume", True)

@@ -73,6 +73,24 @@ TABLES = {
     "W&B": table(
         ([n, step, loss, 0, *rest] for n, (step, loss, *rest) in enumerate(rows())), [*WANDB, "red-sky-1 - lr"]
     ),
+    "sorted as text": table(sorted(rows(), key=lambda row: str(row[0]))),
+    "tensors": table([step, f"tensor({loss}, device='cuda:0')", *rest] for step, loss, *rest in rows()),
+    "steps within epochs": table(
+        ([(step - 1) % 1000 + 1, *rest, (step - 1) // 1000] for step, *rest in rows()),
+        ["step", "loss", "grad_norm", "lr", "epoch"],
+    ),
+    "validation in rows": table(
+        (line for row in rows() for line in ([*row, "train"], [row[0], 1.0, "", "", "val"])),
+        ["step", "loss", "grad_norm", "lr", "split"],
+    ),
+    "a row for each value": table(
+        (
+            [key, value, step]
+            for step, *values in rows()
+            for key, value in zip(("loss", "grad_norm", "lr"), values, strict=True)
+        ),
+        ["key", "value", "step"],
+    ),
     "a repeated header": table(list(rows())[:99]) + table(list(rows())[99:]),
     "a resume": table(
         [
@@ -110,7 +128,7 @@ def test_a_trainers_state_and_its_checkpoints(summary, tmp_path, given):
         trainer_state(tmp_path / f"checkpoint-{step}", list(rows())[: step // 10])
     found = summary(name=given)
     assert alerts(found) == FOUND
-    assert found["checkpoint"]["step"] == 2000
+    assert found["checkpoint"]["step"] == 500  # the rate had jumped by the next
     assert found["file"].endswith("checkpoint-3000/trainer_state.json")
 
 
@@ -188,3 +206,19 @@ def test_cells_that_are_no_numbers_are_named(summary):
 )
 def test_what_cannot_be_read_says_why(summary, content, name, words):
     assert words in summary(content, name)
+
+
+def test_a_loss_that_pandas_has_emptied_is_not_called_healthy(summary):
+    found = summary(table([step, loss if step < 700 else "", "", rate] for step, loss, _, rate in rows(False)))
+    assert found["status"] == "unchecked"
+    assert gaps(found)["monitor"].startswith("the steps after 690, whose loss is empty")
+
+
+@pytest.mark.parametrize(
+    "losses",
+    [[2.5] * 2 + [9.0] * 20, [2.5] * 3 + [9.0] * 20, [2.3 + n / 2 for n in range(20)], [2.0] * 40 + [9.0] * 2],
+    ids=["after two values", "after three", "a steady climb", "at the end"],
+)
+def test_a_loss_that_explodes_in_a_short_log(summary, losses):
+    lines = ([10 * n, loss * (1 + n % 3 / 100)] for n, loss in enumerate(losses, 1))
+    assert summary(table(lines, ["step", "loss"]))["status"] == "trouble"

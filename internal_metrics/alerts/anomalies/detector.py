@@ -1,12 +1,15 @@
 """The one detector. It holds a series against its own baseline, and knows nothing of what the numbers mean."""
 
+import itertools
 import math
+import operator
+import statistics
 from dataclasses import dataclass, field
 
 WINDOW = 64
 _FEWEST, _TRUSTED = 5, 20
 _REFRESH = 8  # with a full baseline, the level is worked out anew only after this many values
-_SIGMAS_BETWEEN_DECILES = 2.56
+_SIGMAS_BETWEEN_DECILES, _SIGMAS_IN_A_STEP = 2.56, 1.5
 _JUMP_SPREADS, _DRIFT_SPREADS, _STEEP_SPREADS = 5, 4, 2
 
 
@@ -96,6 +99,12 @@ class Detector:
         ordered = newer if is_steep else sorted([value - fall for value in older] + newer)
         self.level, self.lowest = ordered[len(ordered) // 2], min(older[0], newer[0])
         (both, upper), caution = _spreads(ordered), max(1.0, _TRUSTED / len(ordered))
+        if size < _TRUSTED:  # one step in so few values would pass for their spread
+            both = min(
+                both, _SIGMAS_IN_A_STEP * statistics.median(abs(b - a) for a, b in itertools.pairwise(self.baseline))
+            )
+        if size > _FEWEST and all(map(operator.lt, self.baseline, self.baseline[1:])):  # a climb is no noise
+            both = upper = 0.0
         self.spread, self.upward_spread = both * caution, (min(both, upper) if size == WINDOW else both) * caution
         self.highest = self.level if self.highest is None else max(self.highest, self.level)
 

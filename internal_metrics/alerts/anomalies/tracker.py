@@ -1,6 +1,7 @@
 """Take the steps one at a time through the detectors. Nothing here knows of records, so `interval` changes nothing."""
 
 import math
+import sys
 from dataclasses import dataclass, field, replace
 
 from ...config.thresholds import Thresholds
@@ -75,7 +76,17 @@ class Tracker:
         """What is undecided as the run ends. A drift then needs only the fewest values."""
         loss, lines = self.loss, self._lines_of_loss(limits)
         is_due = loss.settled is None and loss.drifted.has_lasted(lines.steps, math.inf)
+        last = self.jumps.runs.get("loss") if self.jumps and not self.jumps.has_alerted and self.stride > 1 else None
+        if last and loss.settled is None and (last.steps > 1 or last.value > 2 * abs(last.level)):  # a log ends in it
+            return [last._replace(is_alert=True)]
         return [*map(self._with_its_jump, [loss.drift("loss", lines)] if is_due else []), *self._close()]
+
+    def is_troubled(self) -> bool:
+        """Whether something that has had its alert still lasts."""
+        return any(
+            watch.settled is not None or watch.has_fallen
+            for watch in (self.loss, self.gradient, *self.outputs.values())
+        )
 
     def _is_solved(self) -> bool:
         loss = self.loss.detector
@@ -157,12 +168,15 @@ class Tracker:
         return drift._replace(since=since, move=self.drift_move)
 
     def _watch_start(self, step: Step, loss: float) -> None:
-        """Before there is a level, hold a loss against the first. One batch says little, so the outputs must agree."""
-        output = max(step.act_rms.values(), default=0.0)
+        """Before there is a level, the first two losses stand for it. One alone counts if the outputs agree."""
+        detector, output = self.loss.detector, max(step.act_rms.values(), default=0.0)
         first, first_output = self.origin = self.origin or (loss, output if math.isfinite(output) else 0.0)
         if loss > abs(first) * (_RUNAWAY if 0 < _RUNAWAY * first_output < output else _RUNAWAY_OF_LOSS_ALONE) > 0:
-            self.loss.detector.foot = self.loss.detector.allowed = first
-            self.loss.detector.highest = first
+            detector.foot = detector.allowed = detector.highest = first
+            detector.foot_spread = 0.0
+        elif len(detector.baseline) == 1:
+            detector.foot = detector.allowed = max(first, loss)
+            detector.foot_spread = sys.float_info.max / 100  # not known yet
 
     def _follow_gradient(
         self, step: Step, reading: Reading | None, limits: Thresholds, growth: float, is_rl: bool

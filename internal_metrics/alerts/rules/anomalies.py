@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 
 from ..anomalies import Anomaly
-from ..finding import Finding, Note
+from ..finding import Finding, Note, Symptom
 from ..rule import Harm, rule
 from ..sample import BuiltinSample
 
 _NAMES = {"loss": "the loss", "gradient": "the total gradient norm", "output": "the output's RMS"}
+_LEAK = "Look for labels that are masked or can be seen in the input, and go back to {checkpoint}."
 _WHY_GRADIENTS_VANISH = ("no_gradient", "grad_vanishing", "stalled_weights", "nonfinite")
 
 
@@ -53,13 +54,17 @@ def divergence(sample: BuiltinSample) -> Iterator[Finding]:
     explained_by=_WHY_GRADIENTS_VANISH,
 )
 def collapse(sample: BuiltinSample) -> Iterator[Finding]:
-    """Go back to {checkpoint}. For the loss, look for labels that are masked or can be seen in the input; otherwise for
-    weights or activations that have died.
+    """Look for weights or activations that have died, and go back to {checkpoint}.
 
     Fires when the loss, the gradient norm or a block's output stays below a hundredth of what it was.
     """
     for one in (one for series in _NAMES for one in sample.anomalies_of(series, "collapse")):
-        yield worded(one, f"{_NAMES[one.series]} has fallen from {one.level:.4g} to {one.value:.3g}, and stays there")
+        found = worded(one, f"{_NAMES[one.series]} has fallen from {one.level:.4g} to {one.value:.3g}, and stays there")
+        yield Symptom(
+            **vars(found),
+            symptom=f"{_NAMES[one.series]} fell to nothing",
+            advice=_LEAK if one.series == "loss" else None,
+        )
 
 
 @rule(every_step=True, words_anomalies=True)

@@ -32,7 +32,7 @@ def zero_gradient(sample: BuiltinSample) -> Iterator[Finding]:
             sample.memory.clear()
 
 
-@rule(evidence="grad_rms", patient=True)
+@rule(evidence="grad_rms", patient=True, consequence="gradients vanished")
 def grad_vanishing(sample: BuiltinSample) -> Iterator[Finding]:
     """Try a smaller epsilon; look for a detached or saturated path, or fp16 without loss scaling.
 

@@ -54,7 +54,15 @@ def nonfinite(sample: BuiltinSample) -> Iterator[Finding]:
     place: dict[str, Any] = {"step": first.step, "rank": first.rank, "micro_batch": first.micro_batch, "row": first.row}
     if first.where == "loss" and any(step.number == first.step and step.act_rms for step in sample.facts.steps):
         text += ", and the model's outputs are finite"
-        yield Diagnosis(None, math.nan, math.inf, text, cause="", advice=_LOSS_INPUTS[sample.is_rl], **place)
+        yield Diagnosis(
+            None,
+            math.nan,
+            math.inf,
+            text,
+            cause="",
+            advice=_LOSS_INPUTS[sample.is_rl and not sample.is_guessed],
+            **place,
+        )
     else:
         yield Symptom(
             first.layer, math.nan, math.inf, text, advice=_USE_BF16 if sample.changes.is_fp16 else None, **place

@@ -67,8 +67,13 @@ class StepFollower:
         return PROCESS.contained("following the training loop", then=self.close)
 
     def add_optimizer(self, optimizer: Any) -> None:
+        """One has been built."""
+        if not (self._has_inner_loops and self._watched is not None and self._watched.in_step):
+            self._look_for(optimizer)
+
+    def _look_for(self, optimizer: Any) -> None:
         """Look for its model in the forward passes to come."""
-        self._may_be_left = self._watched is not None and self._watched.in_step and not self._has_inner_loops
+        self._may_be_left = self._watched is not None and self._watched.in_step
         self._optimizers, self._new = (
             [weakref.ref(item) for item in (*(other for other in _alive(known) if other is not optimizer), optimizer)]
             for known in (self._optimizers, self._new)
@@ -231,8 +236,7 @@ class StepFollower:
             earlier.update(step=earlier["step"] + 1, tokens=None)
             self._has_inner_loops |= any(holds_any(model, trained) for model in self._left)
         if earlier is not None or self._watched is None:
-            self.add_optimizer(optimizer)
-            self._may_be_left = self._watched is not None and self._watched.in_step
+            self._look_for(optimizer)
         else:
             self._watched.leave_out("another optimizer trains something else")
 

@@ -21,11 +21,11 @@ from ..lines import checkpoint_line, header_lines, history_line, record_line, un
 from ..unchecked import LOSS, MONITOR
 from .find import checkpoints, reader_of
 from .series import Series, Store
-from .values import Log, role_of
+from .values import OTHER_LOSS, Log, role_of
 
 _STEPS_IN_A_RECORD = 500
 _SKIPPED_STEPS, _SKIPPED_VALUES = 25, 3  # a loss scaler may skip so many in a row
-_MOST_NAMED = 8
+_MOST_NAMED, _FEWEST_VALUES = 8, 10
 _MISSING = {"loss": "the loss", "grad_norm": "the gradient norm", "lr": "the learning rate"}
 
 
@@ -133,8 +133,19 @@ def _without_overflows(steps: Iterable[Step]) -> Iterator[Step]:
 def _unchecked(log: Log, chosen: Mapping[str, str], main: Series, stride: int, is_rl: bool) -> dict[str, str]:
     reasons = dict(log.remarks)
     if main.superseded:
-        name = MONITOR if 2 * main.superseded > main.count else "superseded"
-        reasons[name] = f"{main.superseded:,} of its {main.count:,} values, since the steps went back and came again"
+        name = MONITOR if 3 * main.superseded > main.count else "superseded"
+        reasons[name] = f"{main.superseded:,} of its {main.count:,} values, since their steps came again"
+    if (last := log.ends_early.get(chosen.get("loss", ""))) is not None:
+        reasons[MONITOR] = (
+            f"the steps after {last:,}, whose loss is empty, which is how pandas and spreadsheets save a NaN"
+        )
+    if main.count < 2 * _FEWEST_VALUES:
+        reasons.setdefault(
+            MONITOR if main.count < _FEWEST_VALUES else "length",
+            f"anything but gross trouble, since the log has only {main.count} value(s)",
+        )
+    if role_of(chosen.get("loss", "")) == OTHER_LOSS:
+        reasons["column"] = f"whether {chosen['loss']} is the training loss"
     if is_rl:
         reasons["objective"] = "the loss, since this looks like RL, where it shows no progress"
     if missing := [name for name in _MISSING if name not in chosen]:

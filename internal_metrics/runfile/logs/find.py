@@ -11,6 +11,7 @@ from .values import Log, Value
 
 _TABLES = (".csv", ".tsv", ".tab", ".txt", ".csv.gz", ".tsv.gz", ".xlsx", ".xls")
 _EVENTS = "*tfevents*"
+_EVALUATION = re.compile(r"(^|_)(val|valid|validation|eval)$")  # as Keras and `add_scalars` name their folders
 
 
 def is_log(file: Path) -> bool:
@@ -24,11 +25,12 @@ def logs_in(folder: Path, depth: int) -> list[Path]:
         if (folder / name).is_file():
             return [folder / name]
     saved = [path / STATE_FILE for path in checkpoints(folder).values() if (path / STATE_FILE).is_file()]
-    if any(folder.glob(_EVENTS)) or (saved and any(folder.glob(f"runs/*/{_EVENTS}"))):
-        return [folder]
-    inside = sorted(inner for inner in folder.glob("[!.]*") if inner.is_dir()) if depth and not saved else []
-    below = [log for inner in inside for log in logs_in(inner, depth - 1)]
-    return saved[-1:] or below or sorted(file for file in folder.glob("*.[ct]sv") if file.is_file())
+    if saved:
+        return [folder] if any(folder.glob(_EVENTS)) or any(folder.glob(f"runs/*/{_EVENTS}")) else saved[-1:]
+    inside = sorted(inner for inner in folder.glob("[!.]*") if inner.is_dir()) if depth else []
+    below = [log for inner in inside if not _EVALUATION.search(inner.name) for log in logs_in(inner, depth - 1)]
+    tables = (file for file in folder.glob("*.[ct]sv") if file.is_file())
+    return [folder] * any(folder.glob(_EVENTS)) + below or sorted(tables)
 
 
 def checkpoints(folder: Path) -> dict[int, Path]:

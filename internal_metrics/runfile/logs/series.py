@@ -25,6 +25,7 @@ class Series:
     resumes: list[tuple[int, int]] = field(default_factory=list)
     """Where the steps went back: the place among all the log's values, and the step."""
     superseded: int = 0
+    """The values that a later one has replaced."""
 
     def is_sorted(self) -> bool:
         return len(self.resumes) <= min(_MOST_RESUMES - 1, max(1, self.count / _VALUES_BETWEEN_RESUMES))
@@ -40,6 +41,10 @@ class Store:
         self._database.executemany("INSERT INTO value VALUES (?, ?, ?)", self._rows(values))
         if len(self.runs) > 1:
             self._database.execute("CREATE INDEX by_series ON value (series)")
+        for series in (series for own in self.runs.values() for series in own.values() if series.resumes):
+            query = f"SELECT COUNT(DISTINCT step) FROM value WHERE series = {series.number}"
+            if self._database.execute(query).fetchone()[0] == series.count:  # no step came twice, so none is a resume
+                series.resumes = []
 
     def chosen(self, run: str) -> dict[str, str]:
         """By the history's names, the log's. Of several, the one with the most values, and then the shortest."""
@@ -65,7 +70,9 @@ class Store:
                 elif value is None:
                     history.setdefault(used[series][0], math.nan)
                 else:
-                    history[used[series][0]] = value
+                    role, own = used[series]
+                    own.superseded += history.get(role, value) != value
+                    history[role] = value
             if history:
                 yield Step(number, history, {"lr": history.pop("lr")} if "lr" in history else {})
 

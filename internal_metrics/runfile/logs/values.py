@@ -10,11 +10,12 @@ Value = tuple[str, str, int, float]
 
 _PLAIN = r"(train|training|step|steps|batch|iter|total|global|metrics|stats|reduced|avg|mean|optim|optimizer|actor)"
 _USUAL = {
-    "loss": rf"(({_PLAIN}|lm|ce|cross|entropy|nll|losses|loss) )*(crossentropy)?loss( ({_PLAIN}|lm|ce|epoch))*",
+    "loss": rf"(({_PLAIN}|lm|ce|cross|entropy|nll|losses|loss) )*"
+    rf"((crossentropy)?loss|ce|nll|cross entropy)( ({_PLAIN}|lm|ce|epoch))*",
     "grad_norm": rf"(({_PLAIN}|l2|norm|grads?) )*(grad(ient)?s? ?(2 0 |l2 )?norm|gnorm|l2 norm grad)( {_PLAIN})*",
     "lr": rf"({_PLAIN} )*(lr|learning ?rate)( .*)?",
 }
-_NOT_OF_TRAINING = re.compile(r"\b(e?val\w*|test|dev|scale|vs|min|max|weight|coef\w*)\b")
+_NOT_OF_TRAINING = re.compile(r"\b(e?val\w*|test|dev|vloss|aux|scale|vs|min|max|weight|coef\w*)\b")
 OTHER_LOSS = "other loss"
 """It counts only if it is a log's one loss."""
 
@@ -26,6 +27,8 @@ class Log:
     path: Path
     names: set[str] = field(default_factory=set)
     """All, also those that no rule reads."""
+    ends_early: dict[str, int] = field(default_factory=dict)
+    """For a name whose cells are empty in the last rows: its last step with a value."""
     remarks: dict[str, str] = field(default_factory=dict)
     """What cannot be judged, by a short name."""
 
