@@ -1,6 +1,5 @@
 """A run's worst incident in plain sentences: the cause and its evidence, the symptoms, and one action."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 
 from ..alerts.diagnosis import UNKNOWN
@@ -103,10 +102,9 @@ class Diagnosis:
             for one in firsts
             if any(one is other for other in shown)
         ]
-        words[1:] = [
-            later.removeprefix("the loss ") if one.startswith("the loss ") else later
-            for one, later in itertools.pairwise(words)
-        ]
+        if len(words) > 1 and all(word.startswith("the loss ") for word in words[:2]):
+            both = f"{words[0]} and {words[1].removeprefix('the loss ')}"
+            return ", and ".join([both, *words[2:]])
         return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
 
 

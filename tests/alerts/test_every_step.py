@@ -141,6 +141,9 @@ HEALTHY = {
     "GRPO with a growing KL term": lambda rng: grpo(rng, 0.04),
     "a loss that falls through 0": lambda rng: series([3 - n / 100 + rng.gauss(0, 0.1) for n in range(1000)]),
     "batches of one row": lambda rng: series(*([rng.lognormvariate(0, 0.6) for _ in range(2000)] for _ in range(2))),
+    "a classifier with one row to a batch": lambda rng: series(
+        [rng.expovariate(0.5) if rng.random() < 0.12 else rng.uniform(0.2, 0.4) for _ in range(3000)]
+    ),
     "epochs": lambda rng: series([2 / (1 + n // 200) * (1 + n % 200 / 1000 + rng.gauss(0, 0.05)) for n in range(1000)]),
     "batches grouped by length": lambda rng: series([1 + n % 50 / 50 + rng.gauss(0, 0.05) for n in range(1000)]),
     "a norm that grows in warm-up": lambda rng: series(norms=[n * rng.uniform(0.5, 1.5) for n in range(1, 300)]),

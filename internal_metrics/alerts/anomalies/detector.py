@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import operator
 import statistics
 from dataclasses import dataclass, field
 
@@ -10,6 +9,7 @@ WINDOW = 64
 _FEWEST, _TRUSTED = 5, 20
 _REFRESH = 8  # with a full baseline, the level is worked out anew only after this many values
 _SIGMAS_BETWEEN_DECILES, _SIGMAS_IN_A_STEP = 2.56, 1.5
+_ONE_STEP = 0.8
 _JUMP_SPREADS, _DRIFT_SPREADS, _STEEP_SPREADS = 5, 4, 2
 
 
@@ -99,12 +99,11 @@ class Detector:
         ordered = newer if is_steep else sorted([value - fall for value in older] + newer)
         self.level, self.lowest = ordered[len(ordered) // 2], min(older[0], newer[0])
         (both, upper), caution = _spreads(ordered), max(1.0, _TRUSTED / len(ordered))
-        if size < _TRUSTED:  # one step in so few values would pass for their spread
-            both = min(
-                both, _SIGMAS_IN_A_STEP * statistics.median(abs(b - a) for a, b in itertools.pairwise(self.baseline))
-            )
-        if size > _FEWEST and all(map(operator.lt, self.baseline, self.baseline[1:])):  # a climb is no noise
-            both = upper = 0.0
+        if size < _TRUSTED:  # in so few values, one step up or a steady climb would pass for their spread
+            moves = [later - earlier for earlier, later in itertools.pairwise(self.baseline)]
+            if max(moves) > _ONE_STEP * (ordered[-1] - ordered[0]):
+                both = min(both, _SIGMAS_IN_A_STEP * statistics.median(map(abs, moves)))
+            both *= size == _FEWEST or min(moves) <= 0
         self.spread, self.upward_spread = both * caution, (min(both, upper) if size == WINDOW else both) * caution
         self.highest = self.level if self.highest is None else max(self.highest, self.level)
 

@@ -19,7 +19,7 @@ _ORDINARY_NORM = 0.5  # in RL, where until rewards first differ only a KL term h
 _SOLVED = 0.1  # a loss below this share of its highest level multiplies at the slightest cause
 _SPREADS_ALONE = 3
 _CALM_STEPS, _CALM_STEPS_AFTER_ALERT = 3, 20
-_FALL_STEPS = 10
+_FALL_STEPS, _CHANCE = 10, 1e-6
 # Weights can grow like the step number, or in a linear warm-up like its square, and a gated MLP cubes that.
 _POWER, _POWER_IN_WARM_UP = 4, 6
 _RUNAWAY, _RUNAWAY_OF_LOSS_ALONE = 10, 1e6
@@ -37,6 +37,8 @@ class Tracker:
     jumps: Jumps | None = None
     harmful_jumps: int = 0
     """Each makes the next wait longer for its end, so that a run which keeps jumping has one incident."""
+    hard_share: float = 0.0
+    """Of late, the share of steps whose loss was flagged, and that of the step before was not."""
     blocks_before: Blocks | None = None
     """As they were when the loss began to rise."""
     drift_move: Move | None = None
@@ -120,7 +122,7 @@ class Tracker:
             elif reading.is_flagged:
                 reading.alone = max(limit, (level + (detector.highest or 0.0)) / 2 + factor)
                 reading.alone += _SPREADS_ALONE * detector.spread + math.log(self.stride) + factor * is_rl
-                if of_loss is not None and of_loss.is_raised and of_loss.level > 0:
+                if of_loss is not None and loss > of_loss.level > 0:
                     reading.alone += math.log(loss / of_loss.level)  # a harder batch has a larger gradient
         if of_loss is not None:
             readings["loss"] = of_loss
@@ -139,10 +141,17 @@ class Tracker:
         jumps.moved_the_loss |= harms
         found = []
         if not jumps.has_alerted and self.loss.settled is None:
-            found = jumps.weigh(step.number, readings, limits.spike_steps, lambda jump: self._blame(jump, step, limits))
+            found = jumps.weigh(
+                step.number, readings, self._in_a_row(limits), lambda jump: self._blame(jump, step, limits)
+            )
         needed = _CALM_STEPS_AFTER_ALERT * min(_CALM_STEPS ** (self.harmful_jumps * jumps.moved_the_loss), WINDOW)
         is_over = jumps.calm >= needed if jumps.has_alerted else jumps.calm >= _CALM_STEPS or jumps.age >= WINDOW
         return found + (self._close() if is_over else [])
+
+    def _in_a_row(self, limits: Thresholds) -> int:
+        """Where hard batches are frequent, as with one row to a batch, a few in a row come by chance."""
+        by_chance = math.log(_CHANCE) / math.log(self.hard_share) if 0 < self.hard_share < 1 else 0
+        return max(limits.spike_steps, int(by_chance))
 
     def _close(self) -> list[Anomaly]:
         jumps, self.jumps = self.jumps, None
@@ -151,8 +160,14 @@ class Tracker:
 
     def _follow_loss(self, step: Step, reading: Reading, limits: Thresholds) -> list[Anomaly]:
         watch = self.loss
+        is_hard = reading.is_flagged and not watch.detector.flagged.count
+        self.hard_share += (is_hard - self.hard_share) / (2 * WINDOW)
         if watch.detector.highest is None:
             self._watch_start(step, reading.value)
+        elif len(watch.detector.baseline) == WINDOW - 1 and not (
+            watch.drifted.has_lasted(_FALL_STEPS, 1) or watch.settled
+        ):
+            watch.detector.foot = None  # a full baseline says more than the first losses
         found = watch.add(
             "loss", step.number, reading.value, self._lines_of_loss(limits), is_flagged=reading.is_flagged
         )
