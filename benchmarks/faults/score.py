@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from internal_metrics.runfile.diagnosis import Diagnosis, by_harm
+from internal_metrics.runfile.diagnosis import Explanation, by_harm
 from internal_metrics.runfile.kinds import complete
 
 from .cases import Case
@@ -45,7 +45,7 @@ def judge(case: Case, outcome: Outcome) -> Verdict:
     kind, delay = first["kind"] in case.kinds and not early, first["record"] - case.onset
     place, in_time = kind and case.place.holds(first), delay <= _deadline(case)
     alerts = [complete(dict(alert)) for alert in outcome.alerts]
-    named = Diagnosis(min(alerts, key=by_harm), alerts, outcome.notes).cause
+    named = Explanation(min(alerts, key=by_harm), alerts, outcome.notes).cause
     is_right = named == case.cause if case.cause else named in case.kinds
     return Verdict(first["kind"], delay, early, kind, place, in_time, named, is_right)
 

@@ -54,7 +54,7 @@ def diagnose(changes: Changes, onset: Onset) -> Cause:
     near = (cause for cause in sudden if cause.step is None or cause.step >= onset.first - _BEFORE)
     slow = (candidate(changes, onset) for candidate in _SLOW)
     found = next(filter(None, itertools.chain(near, sudden, slow)), None) or _nothing(changes, onset)
-    for stretch in changes.stretches:
+    for stretch in changes.batches.stretches:
         stretch.is_blamed |= found.name == "data" and stretch.first == found.step
     return found
 
@@ -107,7 +107,7 @@ def _row(changes: Changes, onset: Onset) -> Cause | None:
 
 
 def _data(changes: Changes, onset: Onset) -> Cause | None:
-    for stretch in changes.stretches:
+    for stretch in changes.batches.stretches:
         first, last = stretch.first, stretch.last
         if (
             onset.follows(first, _RATE_STEPS if stretch.is_larger else 2 * _RATE_STEPS)
@@ -150,7 +150,7 @@ def _rate_rose(changes: Changes, onset: Onset) -> Cause | None:
 
 
 def _data_drifted(changes: Changes, onset: Onset) -> Cause | None:
-    if onset.alert["kind"] != "divergence" or (step := changes.data_drifted_since(onset.first)) is None:
+    if onset.alert["kind"] != "divergence" or (step := changes.batches.drifted_since(onset.first)) is None:
         return None
     text = f"The data changed slowly: by step {onset.now:,} the batches are unlike those up to step {step:,}"
     return Cause("data", text, "Unless that is meant, go back to {checkpoint}, and check or shuffle the later data.")
@@ -160,7 +160,7 @@ def _untrained(changes: Changes, onset: Onset) -> Cause | None:
     """For a log, which has no record of the data or of a resume."""
     alert, first = onset.alert, changes.first_loss or 0.0
     is_sudden = alert["kind"] == "loss_spike" and alert["step"] == onset.last and alert["threshold"] < first / 2
-    if changes.mean or not (is_sudden and abs(alert["value"] - first) < _NEAR * first):
+    if changes.batches.mean or not (is_sudden and abs(alert["value"] - first) < _NEAR * first):
         return None
     text = (
         f"The weights seem lost, or the data is junk: the loss is at once at its untrained level, {alert['value']:.3g}"
@@ -171,16 +171,19 @@ def _untrained(changes: Changes, onset: Onset) -> Cause | None:
 
 
 def _nothing(changes: Changes, onset: Onset) -> Cause:
-    same = ["the learning rate"] * (changes.rate is not None) + ["the data"] * (changes.distance.highest is not None)
+    same = ["the learning rate"] * (changes.rate is not None) + ["the data"] * (
+        changes.batches.distance.highest is not None
+    )
     if len(same) < 2:
         known = f"{same[0]} did not change then, and " if same else ""
         unknown = " or ".join(name for name in ("the learning rate", "the data") if name not in same)
         action = (
             f"Look at what changed near step {onset.last:,}. Unless the run has recovered, go back to {{checkpoint}}."
         )
-        text = f"The cause is not known: {known}there is {'too little' if changes.mean else 'no'} record of {unknown}"
+        amount = "too little" if changes.batches.mean else "no"
+        text = f"The cause is not known: {known}there is {amount} record of {unknown}"
         return Cause(UNKNOWN, text, None if onset.alert["layer"] else action)
-    changes.unexplained = onset.last if onset.alert["severity"] == "spike" else changes.unexplained
+    changes.batches.unexplained = onset.last if onset.alert["severity"] == "spike" else changes.batches.unexplained
     same += [words for name, words in _RULED_OUT.items() if name in changes.changed_at]
     text = f"The cause seems to lie in the model's own state: no change shows in {', '.join(same[:-1])} or {same[-1]}"
     return Cause(UNKNOWN, text, None)

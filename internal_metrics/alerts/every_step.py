@@ -45,18 +45,16 @@ class EveryStep:
 
     def state_dict(self) -> dict[str, Any]:
         """As plain JSON values."""
-        return json.loads(json.dumps(dataclasses.asdict(self)))
+        changes = dataclasses.replace(self.changes, batches=self.changes.batches.to_save())
+        return json.loads(json.dumps(dataclasses.asdict(dataclasses.replace(self, changes=changes))))
 
     def sample(self, facts: StepFacts, thresholds: Thresholds) -> BuiltinSample:
         """For the rules, which the caller points at a step or a record."""
         sample = BuiltinSample(facts, thresholds, self.changes)
         if facts.is_rl is not None:
             self.objective = Objective(facts.is_rl)
-        sample.is_rl, sample.recent_norms = (
-            bool(self.objective.is_rl),
-            list(map(math.exp, self.tracker.gradient.detector.baseline)),
-        )
-        sample.is_guessed = self.objective.is_guessed
+        sample.is_rl, sample.is_guessed = bool(self.objective.is_rl), self.objective.is_guessed
+        sample.recent_norms = list(map(math.exp, self.tracker.gradient.detector.baseline))
         return sample
 
     def run(
@@ -79,12 +77,8 @@ class EveryStep:
             )
             self._judge(rules if sample.anomalies else always, sample, causes, alerts, notes)
         if end is not None:
-            sample.step, sample.current, sample.is_end, sample.anomalies = (
-                end,
-                Step(end),
-                True,
-                self.tracker.finish(thresholds),
-            )
+            sample.step, sample.current, sample.is_end = end, Step(end), True
+            sample.anomalies = self.tracker.finish(thresholds)
             self._judge(rules, sample, causes, alerts, notes)
         return alerts, notes
 

@@ -31,7 +31,7 @@ def place(alert: Alert) -> str:
     return ", ".join([alert["layer"], *named] if alert["layer"] else named)
 
 
-class Diagnosis:
+class Explanation:
     """Of the incident that the `worst` alert belongs to. An older release's alerts are each one, without a cause."""
 
     def __init__(self, worst: Alert, alerts: Sequence[Alert], notes: Sequence[Alert]) -> None:

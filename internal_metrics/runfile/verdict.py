@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from ..record import Alert
 from .attempts import Attempt
 from .checkpoints import Checkpoint, last_checkpoint, overwritten
-from .diagnosis import Diagnosis, by_harm
+from .diagnosis import Explanation, by_harm
 from .ending import Ending, ending_of
 from .load import last_written
 from .reader import RunReader
@@ -113,7 +113,7 @@ def _by_alerts(troubles: Troubles, file: Path) -> Verdict:
     if not alerts:
         return Verdict("unchecked", "Not checked: alerts were off in this run. Use preset='standard' or alerts=True.")
     worst = min(nans or alerts, key=by_harm)
-    diagnosis, checkpoint, lost = Diagnosis(worst, alerts, troubles.notes.kept()), None, None
+    diagnosis, checkpoint, lost = Explanation(worst, alerts, troubles.notes.kept()), None, None
     if worst["severity"] != "speed":
         last_good = death.last_good if death else diagnosis.last_good
         checkpoint = last_checkpoint(troubles.checkpoints, file, troubles.began, last_good)

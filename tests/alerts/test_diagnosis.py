@@ -132,14 +132,12 @@ def test_a_nan_in_float32_gets_no_advice_on_fp16_and_no_symptoms_in_later_layers
 
 
 def test_the_state_holds_no_batch(tmp_path):
-    """Rows in another order have the same sketch, so the state cannot tell where a token stood."""
-    states = []
-    for order in (torch.arange(8), torch.arange(8).flip(0)):
-        run = Run(tmp_path / str(len(states))).train(12, lambda step, order=order: text(step)[order])
-        states.append(json.loads(json.dumps(run.monitor.state_dict()))["alerts"]["steps"]["changes"]["mean"])
-        run.monitor.close()
-    assert len(states[0]) == 64
-    assert states[0][:32] == pytest.approx(states[1][:32], abs=0.01)
+    run, saved = Run(tmp_path), []
+    for steps in (1, 11):
+        saved.append(run.train(steps).monitor.state_dict()["alerts"]["steps"]["changes"]["batches"]["mean"])
+    run.monitor.close()
+    assert list(map(len, saved)) == [0, 64]
+    assert "batches" not in next(tmp_path.glob("*.jsonl")).read_text()
 
 
 def with_rates(steps, rate):

@@ -52,6 +52,9 @@ class Detector:
     foot_spread: float = 0.0
     allowed: float = 0.0
     """The foot with that growth."""
+    start: float | None = None
+    start_growth: float = 0.0
+    """As the foot, for half that growth; and all the growth since. A runaway is slow at first, and begins here."""
     flagged: Stretch = field(default_factory=Stretch)
     stale: int = 0
 
@@ -67,7 +70,12 @@ class Detector:
 
     def drift_limit(self, rise: float, share: float = 1.0) -> float:
         """Above this, a value has drifted, or has come `share` of the way."""
-        return math.inf if self.foot is None else self.foot + share * max(rise, _DRIFT_SPREADS * self.foot_spread)
+        if self.foot is None:
+            return math.inf
+        rise = max(rise, _DRIFT_SPREADS * self.foot_spread)
+        if share < 1 or self.start is None or not self.start_growth:
+            return self.foot + share * rise
+        return min(self.foot + rise, self.start + max(rise, self.start_growth))
 
     def add(self, step: int, value: float, *, is_flagged: bool, growth: float = 0.0) -> None:
         """`growth` is how much the series may rise in this step without drifting."""
@@ -88,6 +96,9 @@ class Detector:
             self.allowed += growth
             if (now := max(value, self.level)) <= self.allowed or self.foot is None:
                 self.foot, self.allowed, self.foot_spread = now, now, self.spread
+            self.start_growth += growth
+            if self.start is None or now <= self.start + self.start_growth / 2:
+                self.start, self.start_growth = now, 0.0
             if self.spread < self.foot_spread or value <= self.foot + self.foot_spread:  # a climb must not widen it
                 self.foot_spread = self.spread
 

@@ -28,7 +28,7 @@ class Lines:
 
 
 @dataclass
-class Watch:
+class Course:
     """A detector, and for how long its series has been beyond each line."""
 
     detector: Detector = field(default_factory=Detector)
@@ -59,7 +59,7 @@ class Watch:
         if not (is_raised or self.raised.count or self.drifted.count or self.settled is not None):
             return found
         self.raised.add(step, is_raised, slow_steps)
-        self.drifted.add(step, value > detector.drift_limit(lines.rise), lines.steps)
+        self.drifted.add(step, is_raised and value > detector.drift_limit(lines.rise), lines.steps)
         if self.settled is not None:
             self._settle()
         elif self.drifted.has_lasted(lines.steps, lines.stride):
@@ -86,7 +86,9 @@ class Watch:
         detector, stretch = self.detector, self.raised if is_slow else self.drifted
         self.settled, self.peak = 0, self.latest
         limit = detector.drift_limit(lines.rise, 1 / _SLOW if is_slow else 1)
-        value, level, limit = natural(series, self.latest, detector.foot or 0.0, limit)
+        is_from_start = detector.start_growth and limit < (detector.foot or 0.0) + lines.rise
+        foot = (detector.start if is_from_start else detector.foot) or 0.0
+        value, level, limit = natural(series, self.latest, foot, limit)
         since = self.raised.since
         if self.lifted.count and stretch.since - since + is_slow > 0:  # it has climbed, and not jumped
             since = min(
@@ -109,6 +111,7 @@ class Watch:
         if detector.level is not None and detector.level > self.peak + detector.spread:
             self.peak, self.settled = detector.level, 0
         if self.settled >= _SETTLED_STEPS:
+            detector.start = None
             detector.foot, self.lifted, self.raised, self.drifted = None, Stretch(), Stretch(), Stretch()
         if not self.raised.count:
             self.settled = None

@@ -1,5 +1,6 @@
 """Take the steps one at a time through the detectors. Nothing here knows of records, so `interval` changes nothing."""
 
+import itertools
 import math
 import sys
 from dataclasses import dataclass, field, replace
@@ -9,7 +10,7 @@ from ...steps import Step
 from .anomaly import Anomaly, Series
 from .blocks import Blocks, Move
 from .detector import WINDOW, Detector, Stretch
-from .drift import Lines, Watch
+from .drift import Course, Lines
 from .jumps import Jumps, Reading
 from .rows import Rows
 
@@ -17,7 +18,7 @@ NEGLIGIBLE_NORM = 1e-6
 """A total gradient norm below this is rounding error, such as that of a KL term between equal models."""
 _ORDINARY_NORM = 0.5  # in RL, where until rewards first differ only a KL term has a gradient
 _SOLVED = 0.1  # a loss below this share of its highest level multiplies at the slightest cause
-_SPREADS_ALONE = 3
+_SPREADS_ALONE, _NEAR = 3, 0.5
 _CALM_STEPS, _CALM_STEPS_AFTER_ALERT = 3, 20
 _FALL_STEPS, _CHANCE = 10, 1e-6
 # Weights can grow like the step number, or in a linear warm-up like its square, and a gated MLP cubes that.
@@ -29,9 +30,9 @@ _RUNAWAY, _RUNAWAY_OF_LOSS_ALONE = 10, 1e6
 class Tracker:
     """Gives each series its lines. Every rise is a share or a factor, so no scale matters."""
 
-    loss: Watch = field(default_factory=Watch)
-    gradient: Watch = field(default_factory=Watch)
-    outputs: dict[str, Watch] = field(default_factory=dict)
+    loss: Course = field(default_factory=Course)
+    gradient: Course = field(default_factory=Course)
+    outputs: dict[str, Course] = field(default_factory=dict)
     blocks: Blocks = field(default_factory=Blocks)
     rows: Rows = field(default_factory=Rows)
     jumps: Jumps | None = None
@@ -59,7 +60,7 @@ class Tracker:
             self.loss.drifted, self.loss.raised = Stretch(), Stretch()
             return []
         if self.blocks.count and not step.grad_norms.keys() <= self.blocks.gradients.keys():
-            self.gradient = Watch()  # layers were unfrozen, so the earlier norms say nothing
+            self.gradient = Course()  # layers were unfrozen, so the earlier norms say nothing
         if step.worst_predicted and (is_rl or step.history.get("grad_norm", math.inf) < NEGLIGIBLE_NORM):
             step = replace(step, worst_predicted=None)  # it would tell which row has the largest advantage
         readings = self._read(step, limits, is_rl)
@@ -86,8 +87,8 @@ class Tracker:
     def is_troubled(self) -> bool:
         """Whether something that has had its alert still lasts."""
         return any(
-            watch.settled is not None or watch.has_fallen
-            for watch in (self.loss, self.gradient, *self.outputs.values())
+            course.settled is not None or course.has_fallen
+            for course in (self.loss, self.gradient, *self.outputs.values())
         )
 
     def _is_solved(self) -> bool:
@@ -120,8 +121,8 @@ class Tracker:
             if reading.is_flagged and self._is_solved():
                 reading.may_last = False
             elif reading.is_flagged:
-                reading.alone = max(limit, (level + (detector.highest or 0.0)) / 2 + factor)
-                reading.alone += _SPREADS_ALONE * detector.spread + math.log(self.stride) + factor * is_rl
+                usual = max(limit, (level + (detector.highest or 0.0)) / 2 + factor) + _SPREADS_ALONE * detector.spread
+                reading.alone = max(limit, min(usual, level + 2 * factor)) + math.log(self.stride) + factor * is_rl
                 if of_loss is not None and loss > of_loss.level > 0:
                     reading.alone += math.log(loss / of_loss.level)  # a harder batch has a larger gradient
         if of_loss is not None:
@@ -159,20 +160,20 @@ class Tracker:
         return jumps.last_words() if jumps and self.loss.settled is None else []
 
     def _follow_loss(self, step: Step, reading: Reading, limits: Thresholds) -> list[Anomaly]:
-        watch = self.loss
-        is_hard = reading.is_flagged and not watch.detector.flagged.count
+        course = self.loss
+        is_hard = reading.is_flagged and not course.detector.flagged.count
         self.hard_share += (is_hard - self.hard_share) / (2 * WINDOW)
-        if watch.detector.highest is None:
+        if course.detector.highest is None:
             self._watch_start(step, reading.value)
-        elif len(watch.detector.baseline) == WINDOW - 1 and not (
-            watch.drifted.has_lasted(_FALL_STEPS, 1) or watch.settled
+        elif len(course.detector.baseline) == WINDOW - 1 and not (
+            course.drifted.has_lasted(_FALL_STEPS, 1) or course.settled
         ):
-            watch.detector.foot = None  # a full baseline says more than the first losses
-        found = watch.add(
+            course.detector.foot = None  # a full baseline says more than the first losses
+        found = course.add(
             "loss", step.number, reading.value, self._lines_of_loss(limits), is_flagged=reading.is_flagged
         )
-        self.blocks_before = (self.blocks_before or self.blocks.copy()) if watch.lifted.count else None
-        if not watch.raised.count:
+        self.blocks_before = (self.blocks_before or self.blocks.copy()) if course.lifted.count else None
+        if not course.raised.count:
             self.drift_move = None
         elif self.drift_move is None:
             self.drift_move = (self.jumps and self.jumps.move) or (self.blocks_before or self.blocks).moved(step)
@@ -197,33 +198,42 @@ class Tracker:
         self, step: Step, reading: Reading | None, limits: Thresholds, growth: float, is_rl: bool
     ) -> list[Anomaly]:
         """The checks know better why a gradient has vanished, so they get the time to speak first."""
-        watch, steps = self.gradient, limits.divergence_steps
+        course, steps = self.gradient, limits.divergence_steps
         is_judged = not (is_rl or self._is_solved() or self.loss.settled is not None)
         may_fall = is_judged and "loss" in step.history  # without one, rewards may be tied
         lines = Lines(
             1.5 * math.log(limits.grad_spike) if is_judged else math.inf, steps, steps * may_fall, growth, self.stride
         )
         if reading is not None:
-            found = watch.add("gradient", step.number, reading.value, lines, is_flagged=reading.is_flagged)
+            found = course.add("gradient", step.number, reading.value, lines, is_flagged=reading.is_flagged)
             return found and [
                 one for one in found if one.form == "collapse" or not (self.jumps and self.jumps.has_alerted)
             ]
-        is_fallen = may_fall and watch.detector.level is not None and step.history["grad_norm"] < NEGLIGIBLE_NORM
-        return watch.note_fall("gradient", step.number, -math.inf, lines, True) if is_fallen else []
+        is_fallen = may_fall and course.detector.level is not None and step.history["grad_norm"] < NEGLIGIBLE_NORM
+        return course.note_fall("gradient", step.number, -math.inf, lines, True) if is_fallen else []
 
     def _follow_outputs(self, step: Step, limits: Thresholds, growth: float) -> list[Anomaly]:
         """Outputs flow forwards, so only the first block that runs away is named."""
         lines, found = Lines(math.log(limits.activation_growth), limits.spike_steps, _FALL_STEPS, growth), []
-        is_told = any(watch.settled is not None or watch.has_fallen for watch in self.outputs.values())
+        is_told = any(course.settled is not None or course.has_fallen for course in self.outputs.values())
         for block, rms in step.act_rms.items():
             if rms < math.inf:
-                watch = self.outputs.get(block) or self.outputs.setdefault(block, Watch(Detector(WINDOW // 4)))
+                course = self.outputs.get(block) or self.outputs.setdefault(block, Course(Detector(WINDOW // 4)))
                 value = round(math.log(max(rms, 1e-38)), 4)
-                drifts = watch.add(
-                    "output", step.number, value, lines, is_flagged=value > watch.detector.limit(lines.rise)
+                drifts = course.add(
+                    "output", step.number, value, lines, is_flagged=value > course.detector.limit(lines.rise)
                 )
                 found += [drift._replace(move=Move(block, "")) for drift in drifts]
-        return [] if is_told else found[:1]
+        if is_told or not found or found[0].form == "collapse":
+            return [] if is_told else found[:1]
+        # A later block may pass its limit a step or two before the one that feeds it.
+        blocks = itertools.takewhile(lambda name: Move(name, "") != found[0].move, self.outputs)
+        near = (
+            name
+            for name in blocks
+            if self.outputs[name].latest > self.outputs[name].detector.drift_limit(lines.rise, _NEAR)
+        )
+        return [found[0]._replace(move=Move(source, "")) if (source := next(near, None)) else found[0]]
 
     def _blame(self, jump: Anomaly, step: Step, limits: Thresholds) -> Anomaly:
         """Put a rise down to one row, to the whole batch, or in doubt to neither."""

@@ -13,7 +13,7 @@ def data_change(sample: BuiltinSample) -> Iterator[Finding]:
 
     Notes where a stretch of unusual data has ended, if it explains an alert.
     """
-    if stretch := sample.changes.take_blamed_stretch(sample.step, is_end=sample.is_end):
+    if stretch := sample.changes.batches.take_blamed_stretch(sample.step, is_end=sample.is_end):
         first, last = stretch.first, stretch.last
         steps = f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
         steps += ", and perhaps later ones," if stretch.may_go_on else ""
