@@ -21,6 +21,12 @@ if capability := os.environ.get("ATEN_CPU_CAPABILITY"):  # Inductor's cache woul
 
 
 @pytest.fixture(autouse=True)
+def _seeded():
+    """So that no test depends on those that its worker ran before."""
+    torch.default_generator.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
 def _no_precision_left_over():
     os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # transformers 4 sets it for good
 

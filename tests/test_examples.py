@@ -67,6 +67,7 @@ def test_inspect_a_folder(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.pretrained
+@pytest.mark.slow
 def test_inspect_a_pretrained_model(tmp_path, monkeypatch, capsys):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 

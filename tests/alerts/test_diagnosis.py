@@ -84,6 +84,7 @@ def test_a_learning_rate_that_jumps_is_one_line_on_the_console_beside_a_bar(tmp_
     assert console.getvalue().count("internal-metrics: ") == console.getvalue().count("\rinternal-metrics: ") == 1
 
 
+@pytest.mark.slow
 def test_a_learning_rate_that_climbs(tmp_path, summary):
     found = summary(Run(tmp_path).train(110, rate=lambda step: 3e-3 * 1.07 ** max(0, step - 30)))
     assert found["verdict"].startswith("The learning rate is too high: it rose from 0.003 to")
@@ -91,12 +92,14 @@ def test_a_learning_rate_that_climbs(tmp_path, summary):
 
 
 @pytest.mark.parametrize("words", [64, 256])
+@pytest.mark.slow
 def test_a_shard_of_junk_has_its_range(tmp_path, summary, words):
     run = Run(tmp_path).train(70).train(12, lambda step: torch.randint(3, words, (8, 16))).train(20)
     assert summary(run)["verdict"].startswith("The data changed: the batches of steps 71 to 82 are unlike those before")
 
 
 @pytest.mark.parametrize("is_shuffled", [False, True])
+@pytest.mark.slow
 def test_long_documents_that_were_not_shuffled(tmp_path, summary, is_shuffled):
     rows = torch.cat([*(document(100 + n, 1) for n in range(640)), *(document(n, 120) for n in range(4))])
     batches = (
@@ -247,6 +250,7 @@ def test_a_young_run_that_is_resumed_without_its_weights(tmp_path, summary):
     assert summary(second.train(5))["verdict"].startswith("The weights are not the checkpoint's")
 
 
+@pytest.mark.slow
 def test_the_change_at_the_onset_is_the_cause_and_not_a_harmless_one_before_it(tmp_path, summary):
     run = Run(tmp_path).train(70, rate=lambda step: 2e-3 if 40 < step < 62 else 1e-2)
     assert summary(run.train(12, lambda step: torch.randint(3, 256, (8, 16))).train(10))["cause"] == "data"

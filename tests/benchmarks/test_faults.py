@@ -14,7 +14,7 @@ from benchmarks.faults.trial import Outcome, run_trial
 
 
 def alert(step=45, record=50, kind="nonfinite", layer="model.layers.1.mlp"):
-    return {"kind": kind, "step": step, "record": record, "layer": layer, "message": f"in {layer}"}
+    return {"kind": kind, "step": step, "record": record, "layer": layer, "index": None, "message": f"in {layer}"}
 
 
 @pytest.mark.parametrize("place", [Place(layer="layers.1"), Place(named="layers.1")])

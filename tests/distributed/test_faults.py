@@ -14,7 +14,7 @@ from ..toys import tokens
 from . import faults
 from .ranks import launch
 
-pytestmark = pytest.mark.xdist_group("faulty ranks")
+pytestmark = [pytest.mark.xdist_group("faulty ranks"), pytest.mark.slow]
 SCENARIOS = ["uneven-skips", "uneven-padding", "uneven-fails", "shared_tokens-cp", "shared_tokens-tp"]
 SCENARIOS += ["nan_on_one_rank", "refusals", "traffic-4", "traffic-40", "own_metric-dp", "own_metric-tp"]
 SCENARIOS += ["bad_row_on_one_rank-error", "bad_row_on_one_rank-well"]

@@ -152,7 +152,10 @@ def test_the_records_of_varied_runs(name):
     pinned = flattened(list(read("0.2.0", "records")[name].values()))
     pinned = {place: value for place, value in pinned.items() if not _REWORDED.search(place)}
     close = {k: pytest.approx(v, rel=5e-4, abs=5e-6, nan_ok=True) for k, v in pinned.items() if isinstance(v, float)}
-    found = flattened(runs.comparable(runs.RUNS[name]()))
+    records = runs.RUNS[name]()
+    for record in records:  # a hard batch now gets its note at 5 spreads, and then did at 6
+        record["notes"] = [note for note in record["notes"] if note["kind"] != "loss_spike"]
+    found = flattened(runs.comparable(records))
     assert [place for place in found if place.endswith("/kind")] == [
         place for place in pinned if place.endswith("/kind")
     ]
