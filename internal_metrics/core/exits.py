@@ -71,7 +71,7 @@ class Exits:
             self._after = status_of(error, self._last.status.step)
 
     def _at_exit(self) -> None:
-        last = self._last
+        last, script, self._script = self._last, self._script, None
         if last is None or last.status.process is None or last.status.process.pid != os.getpid():
             return
         with Guard():
@@ -80,7 +80,7 @@ class Exits:
             if (after := self._after) is not None:
                 signed = {"rank": last.status.rank, "process": last.status.process, "time": time.time()}
                 StatusFile(last.folder, last.attempt, last.status.rank).write(after.model_copy(update=signed))
-            elif self._script is not None and not self._has_called_exit and not _has_returned(self._script):
+            elif script is not None and not self._has_called_exit and not _has_returned(script):
                 _keep_exit_status(exit_file(last.folder, last.attempt, last.status.rank))
 
 

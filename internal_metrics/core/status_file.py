@@ -29,6 +29,7 @@ class StatusFile:
                 self._path.parent.mkdir(parents=True, exist_ok=True)
             with open(os.open(self._path, os.O_WRONLY | (os.O_CREAT if may_make else 0), 0o666), "wb") as file:
                 file.write(content)
+                file.truncate()  # an earlier writer may have left a longer status
         except OSError as error:
             self._missing_since = (
                 time.monotonic() if may_make or self._missing_since == math.inf else self._missing_since

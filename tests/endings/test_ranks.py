@@ -123,3 +123,9 @@ def test_a_stack_that_keeps_changing_is_work(places, phase, hangs):
     for look in range(600):
         stall.note_stack(now := now + 0.1, look % places, phase)
     assert stall.is_overdue(now, phase) == hangs
+
+
+def test_a_short_status_replaces_a_longer_one_of_an_earlier_writer(joined):
+    joined([waits(BACKWARD)])
+    assert joined([raised()]).state == "crashed"
+    assert joined([Status(state="finished")]).state == "finished"

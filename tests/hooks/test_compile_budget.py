@@ -22,6 +22,8 @@ from tests.toys import Mixer, Nano, tokens
 
 LSE = "attn_max_lse/transformer.h.0.mix"
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
