@@ -143,12 +143,13 @@ class StepGradients:
         # A callback may have unfrozen a layer since the step began.
         (self._parameters.refresh_trainable if self._is_fresh else self._parameters.refresh)()
         if (members := self._parameters.everything()) is not self.members:
-            self.members, self.copies, self._index = members, [member.shard.copies for member in members], None
+            self.copies, self._index = [member.shard.copies for member in members], None
             self._position_of = {id(member.shard.parameter): position for position, member in enumerate(members)}
             self._trainable = [position for position, member in enumerate(members) if member.shard.trainable]
             self._sums = {}
             is_plain = all(type(member.shard) is Shard for member in members)
             self._plain = [member.shard.parameter for member in members] if is_plain else None
+            self.members = members  # last, so that after Ctrl-C all this is done again
 
     def _positions(self, optimizer: Any) -> list[int]:
         return [self._position_of[each] for each in parameter_ids(optimizer) if each in self._position_of]

@@ -61,7 +61,9 @@ def test_a_trainers_loss_and_learning_rate_lead_the_page_with_the_alert_marked(b
     folder, run, file = trained
     with opened(browser, file) as page:
         verdict = page.locator(".verdict").inner_text()
-        assert verdict.startswith(f"Trouble since step {BAD_STEP}: attn_logit_growth in {BAD_LAYER}, head {BAD_HEAD}.")
+        assert verdict.startswith(
+            f"Trouble since step {BAD_STEP}: attention logits grew ({BAD_LAYER}, head {BAD_HEAD})."
+        )
         assert "The last checkpoint before it is checkpoint-16 (step 16)." in verdict
         assert find_run(folder).name in page.locator(".source").inner_text()
         loss, rate = (card(page, "#headlines", title) for title in ("loss", "learning rate"))
