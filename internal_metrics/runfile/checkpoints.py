@@ -52,13 +52,13 @@ def overwritten(lines: Sequence[CheckpointLine], last_good: int, kept: Checkpoin
     return f"The last good checkpoint, {name}, was overwritten by that of step {latest[path]:,}."
 
 
+def trainers_checkpoints(folder: Path) -> dict[int, Path]:
+    """The `checkpoint-N` folders in a Trainer's output folder, by step and in order."""
+    matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in folder.glob("checkpoint-*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match and path.is_dir()))
+
+
 def _of_the_trainer(folder: Path, began: float) -> list[Checkpoint]:
     """Format 1 lists no checkpoints, but the Trainer's lie beside our folder. Older ones are another run's."""
-    paths = folder.parent.glob("checkpoint-*") if folder.name == RUN_FOLDER else ()
-    return [
-        Checkpoint(int(match[1]), path)
-        for path in paths
-        if (match := re.fullmatch(r"checkpoint-(\d+)", path.name))
-        and path.is_dir()
-        and path.stat().st_mtime >= began - _CLOCK_SLACK
-    ]
+    found = trainers_checkpoints(folder.parent) if folder.name == RUN_FOLDER else {}
+    return [Checkpoint(step, path) for step, path in found.items() if path.stat().st_mtime >= began - _CLOCK_SLACK]

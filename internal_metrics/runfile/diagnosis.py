@@ -71,9 +71,8 @@ class Explanation:
 
     def action(self, checkpoint: Checkpoint | None) -> list[str]:
         """With the last checkpoint before the incident."""
-        named = with_checkpoint(
-            self._action, self.last_good + 1, str(checkpoint or "").replace("the one of", "the checkpoint of")
-        )
+        name = f"the checkpoint of step {checkpoint.step:,}" if checkpoint and not checkpoint.path else checkpoint
+        named = with_checkpoint(self._action, self.last_good + 1, name)
         return [
             named,
             f"The last checkpoint before it is {checkpoint}." if checkpoint and named == self._action else "",

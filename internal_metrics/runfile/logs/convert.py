@@ -16,10 +16,11 @@ from ...catalog import Catalog
 from ...config import MetricsConfig
 from ...record import StepRecord
 from ...steps import Step
+from ..checkpoints import trainers_checkpoints
 from ..history import columns_of
 from ..lines import checkpoint_line, header_lines, history_line, record_line, unchecked_line
 from ..unchecked import LOSS, MONITOR
-from .find import checkpoints, reader_of
+from .find import reader_of
 from .series import Series, Store
 from .values import OTHER_LOSS, Log, role_of
 
@@ -59,7 +60,7 @@ def _write(file: BinaryIO, store: Store, run: str, log: Log) -> None:
     chosen, written = store.chosen(run), log.path.stat().st_mtime
     main = store.runs[run][chosen.get("loss") or chosen["grad_norm"]]
     file.write(header_lines(None, Catalog(prefix="")))
-    for step, path in checkpoints(_output_folder(log.path)).items():
+    for step, path in trainers_checkpoints(_output_folder(log.path)).items():
         file.write(checkpoint_line(step, str(path)))
     engine, is_rl = AlertEngine(MetricsConfig(strict=True)), has_rl_columns(log.names) or None
     strides, last = collections.Counter[int](), 0

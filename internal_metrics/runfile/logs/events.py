@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ...extras import require
+from ..unchecked import MONITOR
 from .values import Log, Value, role_of
 
 _HEADER, _CHECKSUM_BYTES = struct.Struct("<QI"), 4
@@ -27,7 +28,7 @@ def read_events(log: Log) -> Iterator[Value]:
                     if role_of(name) and (number := _number(value)) is not None:
                         yield "", name, event.step, number
         except messages.DecodeError:
-            log.remarks["monitor"] = f"the end of {file.name}, which is damaged"
+            log.remarks[MONITOR] = f"the end of {file.name}, which is damaged"
 
 
 def _records(path: Path) -> Iterator[bytes]:

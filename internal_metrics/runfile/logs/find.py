@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from ..checkpoints import trainers_checkpoints
 from .events import read_events
 from .table import read_table
 from .trainer_state import STATE_FILE, read_trainer_state
@@ -24,19 +25,13 @@ def logs_in(folder: Path, depth: int) -> list[Path]:
     for name in (STATE_FILE, "metrics.csv"):
         if (folder / name).is_file():
             return [folder / name]
-    saved = [path / STATE_FILE for path in checkpoints(folder).values() if (path / STATE_FILE).is_file()]
+    saved = [path / STATE_FILE for path in trainers_checkpoints(folder).values() if (path / STATE_FILE).is_file()]
     if saved:
         return [folder] if any(folder.glob(_EVENTS)) or any(folder.glob(f"runs/*/{_EVENTS}")) else saved[-1:]
     inside = sorted(inner for inner in folder.glob("[!.]*") if inner.is_dir()) if depth else []
     below = [log for inner in inside if not _EVALUATION.search(inner.name) for log in logs_in(inner, depth - 1)]
     tables = (file for file in folder.glob("*.[ct]sv") if file.is_file())
     return [folder] * any(folder.glob(_EVENTS)) + below or sorted(tables)
-
-
-def checkpoints(folder: Path) -> dict[int, Path]:
-    """The Trainer's, by step and in order."""
-    matches = ((re.fullmatch(r"checkpoint-(\d+)", path.name), path) for path in folder.glob("checkpoint-*"))
-    return dict(sorted((int(match[1]), path) for match, path in matches if match and path.is_dir()))
 
 
 def reader_of(path: Path) -> Callable[[Log], Iterator[Value]]:

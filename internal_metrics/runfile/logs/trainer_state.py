@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
+from ..unchecked import MONITOR
 from .values import Log, Value, role_of
 
 STATE_FILE = "trainer_state.json"
@@ -43,7 +44,7 @@ def _entries(file: TextIO, log: Log) -> Iterator[dict[str, Any]]:
         try:
             entry, at = decode(text, at)
         except (ValueError, RecursionError):
-            log.remarks["monitor"] = f"the end of {log.path.name}, which is cut short or damaged"
+            log.remarks[MONITOR] = f"the end of {log.path.name}, which is cut short or damaged"
             return
         if isinstance(entry, dict):
             yield entry
