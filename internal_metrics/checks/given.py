@@ -68,9 +68,9 @@ class Givens(BaseMetric):
         every = max(1, (len(flat) - 1) // (_MOST_ON_A_CPU if flat.is_cpu else _MOST_ELSEWHERE)) | 1
         has_labels = type(labels) is Tensor and labels.shape == values.shape and labels.device == values.device
         third = labels.reshape(-1) if has_labels else flat  # type: ignore[union-attr]
-        triples = torch.stack([flat[:-1:every], flat[1::every], third[:-1:every].to(flat.dtype)], 1).double()
+        triples = torch.stack([flat[:-1:every], flat[1::every], third[:-1:every].to(flat.dtype)], 1)
         weights, phases = self._waves_for(values.device, is_float=values.is_floating_point())
-        sketch = torch.addmm(phases, triples, weights).sin_().mean(0).to(self.context.stats.device)
+        sketch = torch.addmm(phases, triples.to(weights.dtype), weights).sin_().mean(0).to(self.context.stats.device)
         self._sketch, self._sketches = sketch if self._sketch is None else self._sketch + sketch, self._sketches + 1
 
     def end_step(self) -> None:
@@ -142,8 +142,7 @@ class Givens(BaseMetric):
             draws = (draws * 1000 + draws.square() * 0.618034).frac().view(4, -1)
             weights = 10 ** (2.5 * draws[:3] - 1.5) if is_float else 0.3 + 2.5 * draws[:3]
             weights[1:, :SKETCH_WIDTH] = 0
-            self._waves[device, is_float] = (
-                upload(weights, device),
-                upload(2 * math.pi * draws[3], device),
-            )
+            dtype = torch.float32 if device.type == "mps" else torch.float64  # Apple's GPUs have no float64
+            phases = 2 * math.pi * draws[3]
+            self._waves[device, is_float] = upload(weights, device, dtype), upload(phases, device, dtype)
         return self._waves[device, is_float]
