@@ -4,18 +4,18 @@ import copy
 
 import pytest
 import torch
+from transformers import Trainer
 
-from internal_metrics import Monitor
+from internal_metrics import InternalMetricsCallback, Monitor, check_cache, compare, profile
 
-from .reference import mismatches
-from .support import build, measure, padded, values
+from . import zoo
+from .gpu import DEVICE, never_waiting, on_gpu
+from .integrations import data
+from .reference import mismatches, without_noise
+from .support import ListSink, build, measure, padded, values
 from .toys import Nano, tokens
 
 pytestmark = pytest.mark.gpu
-
-
-def on_gpu(batch):
-    return {key: value.cuda() if torch.is_tensor(value) else value for key, value in batch.items()}
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
@@ -30,31 +30,64 @@ def test_gradients_are_bit_identical(name):
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_moe"])
-def test_the_training_thread_never_waits_for_the_device(name, recwarn):
-    model, batch = build(name).cuda().bfloat16(), on_gpu(padded([40, 13]))
-
-    def waits(action):
-        recwarn.clear()
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            action()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-        return [warning.filename for warning in recwarn if "synchroniz" in str(warning.message)]
-
-    assert waits(lambda: batch["input_ids"].sum().item())
-    with Monitor(model, preset="full", strict=True, interval=2) as monitor:
-
-        def steps():
-            for _ in range(3):
-                with monitor.step():
-                    loss = model(**batch).loss
-                    loss.backward()
-                    monitor.log("twice the loss", 2 * loss)
-
-        # transformers itself reads its masks; only waits from inside this package count.
-        assert not [path for path in waits(steps) if "internal_metrics" in path]
+@pytest.mark.parametrize("settings", [{"preset": "full"}, {"rescue": True}], ids=str)
+def test_the_training_thread_never_waits_for_the_device(name, settings):
+    model, batch = build(name).to(DEVICE).bfloat16(), on_gpu(padded([40, 13]))
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    with Monitor(model, optimizer=optimizer, strict=True, interval=2, **settings) as monitor, never_waiting():
+        for _ in range(35):
+            with monitor.step():
+                loss = model(**batch).loss
+                loss.backward()
+                monitor.log("twice the loss", 2 * loss)
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
     assert monitor.latest()["scalars"]["throughput/step_seconds"] > 0
+
+
+@pytest.mark.parametrize("name", sorted(zoo.MOE + zoo.DENSE))
+def test_every_value_is_the_cpus(name):
+    """`test_models.py` holds the CPU's against float64."""
+    try:
+        model, batch = without_noise(build(name)), zoo.batch(name, pad=5)
+        copy.deepcopy(model).to(DEVICE)(**on_gpu(batch)).loss.backward()
+    except Exception as error:
+        pytest.skip(f"the bare model does not run here: {error!r}")
+    found = measure(copy.deepcopy(model).to(DEVICE), on_gpu(batch))[0]
+    expected = values(measure(model, batch)[0], without=("throughput/", "alerts/", "memory/"))
+    assert expected["tokens/total"]
+    assert not mismatches(found, expected, 1e-3)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_trainer(tmp_path, precision):
+    options = {"use_cpu": DEVICE.type == "cpu", precision: True, "max_steps": 30, "logging_steps": 1}
+    arguments, sink = data.arguments(tmp_path, **options), ListSink()
+    callback = InternalMetricsCallback(sinks=[sink], strict=True, rescue=True)
+    trainer = Trainer(data.new_model("llama"), arguments, train_dataset=data.examples(400), callbacks=[callback])
+    trainer.train()
+    for name in ("loss", "grad_norm"):
+        ours = [value for record in sink.records for value in record["history"][name]]
+        assert ours == pytest.approx([one[name] for one in trainer.state.log_history if name in one], rel=1e-3)
+    assert not [one for record in sink.records for one in record["actions"]]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_generation(dtype):
+    model, ids = build("llama").eval().to(dtype), padded([24, 24])["input_ids"]
+
+    def flops(model):
+        with profile(model) as found:
+            model.generate(ids.to(model.device), max_new_tokens=4, min_new_tokens=4, do_sample=False)
+        assert not found.uncounted
+        return found.flops
+
+    assert flops(model) == flops(model.to(DEVICE))
+    assert check_cache(model, ids.to(DEVICE)).ok
+    rough = copy.deepcopy(model)
+    rough.model.layers[1].mlp.down_proj.weight.data.mul_(40).round_().div_(40)
+    assert compare(model, rough, {"input_ids": ids.to(DEVICE)}).worst_layer.startswith("model.layers.1.mlp")
 
 
 def test_a_step_replayed_from_a_cuda_graph():

@@ -7,7 +7,6 @@ import pickle
 import subprocess
 import sys
 import traceback
-import warnings
 from pathlib import Path
 
 import pytest
@@ -17,42 +16,15 @@ from torch import nn
 
 from internal_metrics import Monitor
 
+from ..gpu import DEVICE, never_waiting
 from ..reference import mismatches
 from ..toys import Nano, tokens
 from . import zero
 
 pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("engines on a GPU")]
-DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 CASES = ["mfu", "ddp", "scaler", "fsdp2", "fsdp1", "replay"]
 CASES += [f"deepspeed-{case}" for case in ("2-bf16", "2-fp16", "3-bf16", "3-fp16", "2-bf16-offload", "3-bf16-offload")]
 CASES += ["deepspeed-0-fp16", "deepspeed-2-autocast16"]
-
-
-@contextlib.contextmanager
-def never_waiting():
-    """Fail if a call that waits for the device comes from this package, directly or through torch."""
-    callers = []
-
-    def note(message, *_):
-        if "synchroniz" in str(message):
-            frames = reversed(traceback.extract_stack()[:-1])
-            frame = next((f for f in frames if not {"torch", "warnings.py"} & set(Path(f.filename).parts)), None)
-            callers.append(f"{frame.filename}:{frame.lineno}" if frame else "")
-
-    if DEVICE.type != "cuda":
-        yield
-        return
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
-        warnings.showwarning = note
-        try:
-            torch.ones(1, device=DEVICE).item()
-            assert callers, "a wait went unnoticed"
-            yield
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert not {caller for caller in callers if "internal_metrics" in Path(caller).parts}, sorted(set(callers))
 
 
 class Model(Nano):

@@ -22,10 +22,12 @@ from internal_metrics.preflight import install, supervisor
 from ..autoattach.support import ROOT, environment
 
 
-def check_all(module, *names):
+def check_all(module, *names, on_a_gpu=False):
     """By program: each question's result, or the error."""
     command = [sys.executable, "-m", __name__, module, *names]
-    done = subprocess.run(command, cwd=ROOT, env=environment(), stdout=subprocess.PIPE, text=True, check=True)
+    env = environment(PYTORCH_NVML_BASED_CUDA_CHECK="1")  # a fork cannot use CUDA that its parent has started
+    env |= {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")} if on_a_gpu else {}
+    done = subprocess.run(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True, check=True)
     lines = (line for line in done.stdout.splitlines() if line.startswith('{"name"'))  # DeepSpeed logs there too
     return {found.pop("name"): found for found in map(json.loads, lines)}
 
@@ -63,7 +65,7 @@ class _Fork:
 def main(module, *names):
     programs = importlib.import_module(module).PROGRAMS
     torch.set_num_threads(1)
-    torch.optim.SGD([torch.zeros(1)]).step()  # imports Dynamo
+    importlib.import_module("torch._dynamo")
     gc.freeze()
     for name in names or programs:
         with tempfile.TemporaryDirectory() as folder:

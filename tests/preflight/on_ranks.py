@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from .programs import MLP, Recipe
+from .programs import MLP
+from .recipe import Recipe
 
 mistake = sys.argv[1]
 dist.init_process_group("gloo")

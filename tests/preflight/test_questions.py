@@ -1,4 +1,4 @@
-"""Each question's planted faults and healthy look-alikes, in a plain loop and under the Trainer."""
+"""Each question's planted faults and healthy look-alikes, in a plain loop, under the Trainer and on a GPU."""
 
 import functools
 
@@ -8,12 +8,16 @@ from . import programs
 from .forked import check_all, failures
 
 pytestmark = pytest.mark.slow
-LOOPS = [pytest.param(loop, marks=pytest.mark.xdist_group(loop)) for loop in programs.LOOPS]
+LOOPS = [
+    pytest.param(loop, marks=[pytest.mark.xdist_group(loop), *[pytest.mark.gpu] * (loop == "on_a_gpu")])
+    for loop in programs.LOOPS
+]
 
 
 @functools.cache
 def checked(loop):
-    return check_all(programs.__name__, *(name for name in programs.PROGRAMS if name.endswith(loop)))
+    names = [name for name in programs.PROGRAMS if name.endswith(loop)]
+    return check_all(programs.__name__, *names, on_a_gpu=loop == "on_a_gpu")
 
 
 @pytest.mark.parametrize("loop", LOOPS)

@@ -57,8 +57,8 @@ def spoil_weights(loop, value=math.nan):
 class Loop:
     """`before` and `after_backward` have a function for some steps. `states` is of the end of each."""
 
-    def __init__(self, optimizer="adamw", wrap=lambda model: model, seed=0):
-        self.model = wrap(network())
+    def __init__(self, optimizer="adamw", wrap=lambda model: model, seed=0, device="cpu"):
+        self.model, self.device = wrap(network().to(device)), device
         self.optimizer, self.scaler = OPTIMIZERS[optimizer](self.model.parameters()), None
         self.before, self.after_backward, self.sink, self.seed = {}, {}, ListSink(), seed
         self.step, self.states, self.losses, self.has_closure = 0, {}, {}, False
@@ -88,7 +88,7 @@ class Loop:
 
     def _backward(self):
         self.optimizer.zero_grad()
-        x, y = self.spoil(*batch(self.step + 10_000 * self.seed))
+        x, y = self.spoil(*(one.to(self.device) for one in batch(self.step + 10_000 * self.seed)))
         loss = nn.functional.mse_loss(self.model(x), y)
         (self.scaler.scale(loss) if self.scaler else loss).backward()
         self.after_backward.get(self.step, id)(self)
