@@ -1,6 +1,6 @@
 """For whoever has a GPU: our values against float64 on each installed backend, and the cost of the default settings.
 
-It prints Markdown to paste into a report. The workloads are the layers of real models in bfloat16, as many as fit.
+It prints Markdown. The workloads are the layers of real models in bfloat16, as many as fit in 80 GB.
 Run it in the environment in which you train, since that has your backends. `--dry-run` needs no GPU.
 """
 
@@ -33,6 +33,20 @@ class Shrunk(Workload):
     def batch(self) -> dict[str, torch.Tensor]:
         batch = Workload.batch(self._replace(length=16))
         return {name: values.where(values < 0, values % 64) for name, values in batch.items()}
+
+
+class Small(Workload):
+    """SmolLM2-135M's sizes, at which the host sets the pace."""
+
+    def config(self, layers: int) -> transformers.PretrainedConfig:
+        sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+        return transformers.LlamaConfig(**sizes, vocab_size=49152, num_hidden_layers=layers, use_cache=False)
+
+    def batch(self) -> dict[str, torch.Tensor]:
+        return {name: values.where(values < 0, values % 49152) for name, values in super().batch().items()}
+
+
+WORKLOADS = FULL_SIZE | {"small": Small(False, 8, 512, True, 30)}
 
 
 class Training(NamedTuple):
@@ -80,10 +94,10 @@ def measure(workload: Workload, layers: int, device: str, rounds: int, preset: s
 
 def row(name: str, options: argparse.Namespace) -> tuple[str, bool]:
     """A workload's cells, and whether nothing failed. It halves the layers until they fit."""
-    workload, device, layers = Shrunk(*FULL_SIZE[name]), "cpu", 1
+    workload, device, layers = Shrunk(*WORKLOADS[name]), "cpu", 1
     if not options.dry_run:
-        workload, device = FULL_SIZE[name], "cuda"
-        layers = max(1, round(workload.layers_in_80_gb * torch.cuda.mem_get_info()[1] / 85e9))
+        workload, device = WORKLOADS[name], "cuda"
+        layers = max(1, round(workload.layers_in_80_gb * min(1, torch.cuda.mem_get_info()[1] / 85e9)))
     while layers:
         try:
             return measure(workload, layers, device, options.rounds, options.preset, options.compile), True
@@ -100,14 +114,14 @@ def row(name: str, options: argparse.Namespace) -> tuple[str, bool]:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(FULL_SIZE)}, for their cost alone")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}, for their cost alone")
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--preset", default="standard", choices=["light", "standard", "full"])
     parser.add_argument("--compile", metavar="MODE", help="compile each block, e.g. default or reduce-overhead")
     parser.add_argument("--dry-run", action="store_true", help="try the script on the CPU, with tiny models")
     options = parser.parse_args(arguments)
-    if unknown := set(options.workloads) - set(FULL_SIZE):
-        parser.error(f"unknown workload {min(unknown)!r}. Choose from {', '.join(FULL_SIZE)}.")
+    if unknown := set(options.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workload {min(unknown)!r}. Choose from {', '.join(WORKLOADS)}.")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1.")
     if not (options.dry_run or torch.cuda.is_available()):
@@ -116,7 +130,7 @@ def main(arguments: list[str] | None = None) -> None:
     print(f"{device}, torch {torch.__version__}, transformers {transformers.__version__}\n")
     accuracy, passed = ("", True) if options.workloads else gpu_accuracy.table("cpu" if options.dry_run else "cuda")
     print(f"{accuracy}\n\n{HEADER}".lstrip(), flush=True)
-    for name in options.workloads or FULL_SIZE:
+    for name in options.workloads or WORKLOADS:
         cells, ran = row(name, options)
         print(f"| {name} | {cells} |", flush=True)
         passed &= ran
