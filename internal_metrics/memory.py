@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import gc
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +21,18 @@ class DeviceMemory(NamedTuple):
     reserved: int
     peak: int
     capacity: int
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Pause Python's garbage collector."""
+    collects = gc.isenabled()
+    try:
+        gc.disable()
+        yield
+    finally:
+        if collects:
+            gc.enable()
 
 
 def device_memory(device: torch.device) -> DeviceMemory | None:

@@ -14,7 +14,7 @@ from internal_metrics import Monitor
 
 from .reference import mismatches
 from .support import build, checkpointed, hook_count, measure, padded, values
-from .toys import Nano, tokens
+from .toys import HAS_TORCHSCRIPT, Nano, tokens
 
 
 def train(model, monitored, steps=20):
@@ -144,7 +144,7 @@ def test_a_model_is_scripted_exported_and_saved_without_our_hooks():
     with Monitor(model, interval=1, strict=True) as monitor:
         with monitor.step():
             model(ids).sum().backward()
-        if hasattr(torch.jit, "script"):  # torch 2.16 has none
+        if HAS_TORCHSCRIPT:
             assert torch.equal(torch.jit.script(model)(ids), model(ids))
         assert "internal_metrics" not in str(torch.export.export(model, (ids,), strict=True).graph)
         torch.save({"model": model}, stored)

@@ -4,6 +4,8 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")  # torch 2.16 has none
+
 
 class Attend(nn.Module):
     """An attention layer around any function of (q, k, v)."""

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .frames import BEFORE_2_10, extra_compilations, has_compiled
+from .frames import BEFORE_2_10, has_compiled
 from .patching import intercept
 from .private import lookup
+from .recompilations import extra_compilations
 
 
 def with_side_effects(function: Callable[..., Any], *args: Any) -> Any:

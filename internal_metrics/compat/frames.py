@@ -1,33 +1,29 @@
 """Stand between Dynamo and each frame that it compiles, so that hooks cost the user neither a run nor a recompilation.
 
-A frame with hooks has two graphs, for sampled steps and for the others. A compilation is *extra* if the run without a
-monitor would not have made it. Those are kept out of Dynamo's limits, errors and counts. And if a frame fails to
-compile with hooks in it, it is compiled again without them.
+If a frame fails to compile with hooks in it, it is compiled again without them. `recompilations.py` keeps the counts.
 
 None of this touches Dynamo, or imports it, until the process has called `torch.compile`.
 """
 
 import contextlib
-import dataclasses
-import gc
+import functools
 import inspect
 import sys
 import threading
-import weakref
 from collections.abc import Callable
-from types import CodeType
 from typing import Any, Protocol
 
 import torch
 
 from ..guard import Guard, contain
+from ..memory import without_collections
+from . import recompilations
 from .dispatch import is_exporting
 from .patches import Patch
 from .patching import Function, Patches, lock
 from .private import Needs, Unsupported, lookup, why_off
 
 BEFORE_2_10 = torch.torch_version.TorchVersion(torch.__version__) < "2.10"
-_MOST_EXTRA = 256  # for one frame. Beyond that they count, so that no fault of ours can compile for ever
 _SETTINGS = {
     "skip_fwd_side_effects_in_bwd_under_checkpoint": True,  # hooks enter a mode inside checkpoints
     "skip_nnmodule_hook_guards": False,  # else a graph of a model without hooks serves ours too
@@ -43,7 +39,7 @@ _USED = (
 )
 
 
-class Client(Protocol):
+class Client(recompilations.Stepping, Protocol):
     """A set of hooks that may be traced."""
 
     adjusts_settings: bool
@@ -56,12 +52,6 @@ class Client(Protocol):
 
     def is_on_this_thread(self) -> bool:
         """Whether this is the thread that takes their steps."""
-
-    def is_watching(self) -> bool:
-        """Whether this thread is inside a function mode of theirs, as no frame of a bare run is."""
-
-    def as_other_kind_of_step(self) -> contextlib.AbstractContextManager[None]:
-        """For a while, look to Dynamo's guards like a sampled step if this is none, and the other way round."""
 
     def left_out(self, roles: set[str], error: Exception) -> None:
         """Because of this error, a graph has been compiled without the hooks in these roles."""
@@ -106,9 +96,7 @@ class _Dynamo:
 _ATTEMPT, _DYNAMO = _Attempt(), _Dynamo()
 _CONSTANT: list[Callable[..., Any]] = []
 _KEPT: list[Any] = []
-_EXTRA: dict[int, set[int]] = {}  # by Dynamo's number for a frame, the numbers of its extra compilations
-_HOOKED: dict[int, "weakref.ref[CodeType]"] = {}  # code that has a graph with hooks
-_DROPPED: dict[int, int] = {}  # by the id of some code, how many of its graphs we have dropped
+_under_stance = functools.partial(recompilations.under_stance, lambda: _DYNAMO.clients)
 
 
 def constant_in_graphs(function: Function) -> Function:
@@ -153,11 +141,6 @@ def abandon_trace() -> None:
     raise RuntimeError("a hook of internal-metrics raised while it was traced")
 
 
-def extra_compilations(frame_id: Any) -> int:
-    """How many of a frame's compilations were extra."""
-    return len(_EXTRA.get(frame_id, ()))
-
-
 def has_compiled() -> bool:
     """Whether the process has called `torch.compile`. Importing Dynamo proves nothing: torch's optimizers do."""
     if "torch._dynamo.eval_frame" not in sys.modules:
@@ -200,14 +183,9 @@ def detach(client: Client) -> None:
         if _DYNAMO.is_prepared:
             _DYNAMO.is_prepared, _DYNAMO.refusal = False, None
             _DYNAMO.patches.close()
-        if (
-            _HOOKED and torch._dynamo.eval_frame._stance.stance == "fail_on_recompile"
-        ):  # the dropped graphs must be made again
-            _DYNAMO.patches.intercept(Patch.STANCE, _under_stance)
-        for code in filter(None, (reference() for reference in _HOOKED.values())):  # they would fill its cache
-            _drop_graphs(code)
-        _HOOKED.clear()
-        _EXTRA.clear()  # a torch.compiler.reset() would go unseen from now on
+        if recompilations.has_graphs_with_hooks() and torch._dynamo.eval_frame._stance.stance == "fail_on_recompile":
+            _DYNAMO.patches.intercept(Patch.STANCE, _under_stance)  # the dropped graphs must be made again
+        recompilations.drop_graphs_with_hooks()
 
 
 def _prepare_and_compile(compile_: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -248,8 +226,8 @@ def _patch(patches: Patches) -> bool:
 
     rows: list[tuple[Patch, Callable[..., Any]]] = [
         (Patch.COMPILE_FRAME, _compile),
-        (Patch.COMPILE_ID, _forget_before_first),
-        (Patch.RECOMPILE_LIMIT, _exceeds_limit),
+        (Patch.COMPILE_ID, recompilations.forget_before_first),
+        (Patch.RECOMPILE_LIMIT, recompilations.exceeds_limit),
         (Patch.STANCE, _under_stance),
         (Patch.SKIPPED_GUARDS, lambda *_: False),  # a miss there cannot be caught
         (Patch.PARTITIONER, _never_recompute),
@@ -277,92 +255,7 @@ def _drop_all_graphs() -> None:
     frames = torch._dynamo.convert_frame
     if _DYNAMO.refusal is None and frames.FRAME_COMPILE_COUNTER:
         for code in filter(None, (reference() for reference in frames.input_codes.seen)):
-            _drop_graphs(code)
-
-
-def _graphs_of(code: CodeType) -> list[Any]:
-    return torch._dynamo.eval_frame._debug_get_cache_entry_list(code)
-
-
-def _drop_graphs(code: CodeType) -> None:
-    if graphs := [graph for graph in _graphs_of(code) if not _is_extra_graph(graph)]:
-        if id(code) not in _DROPPED:
-            weakref.finalize(code, _DROPPED.pop, id(code), None)
-        _DROPPED[id(code)] = len(graphs)
-    torch._dynamo.eval_frame.reset_code(code)
-
-
-def _is_extra_graph(graph: Any) -> bool:
-    return graph.compile_id.frame_compile_id in _EXTRA.get(graph.compile_id.frame_id, ())
-
-
-def _is_extra(frame: Any) -> bool:
-    """Whether a graph that exists would serve this call on the other kind of step."""
-    graphs = _graphs_of(frame.f_code)
-    if sum(map(_is_extra_graph, graphs)) >= _MOST_EXTRA:
-        return False
-    if any(client.is_watching() for client in _DYNAMO.clients):
-        return True
-    if not graphs or id(frame.f_code) not in _HOOKED:
-        return False
-    for clients in [(client,) for client in _DYNAMO.clients] + [_DYNAMO.clients] * (len(_DYNAMO.clients) > 1):
-        with contextlib.ExitStack() as stack:
-            for client in clients:
-                stack.enter_context(client.as_other_kind_of_step())
-            if any(graph.guard_manager.check(frame.f_locals) for graph in graphs):
-                return True
-    return False
-
-
-def _forget_before_first(number: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    compile_id = number(*args, **kwargs)
-    if compile_id.frame_compile_id == 0:  # numbers start again after torch.compiler.reset()
-        _EXTRA.pop(compile_id.frame_id, None)
-    return compile_id
-
-
-def _exceeds_limit(exceeds: Callable[..., Any], size: Any, compile_id: Any, *args: Any, **kwargs: Any) -> Any:
-    extra = _EXTRA.get(compile_id.frame_id, ())
-    if compile_id.frame_compile_id in extra:
-        return False, ""
-    discounted = dataclasses.replace(compile_id, frame_compile_id=compile_id.frame_compile_id - len(extra))
-    return exceeds(size, discounted, *args, **kwargs)
-
-
-def _under_stance(choose: Callable[..., Any], callback: Any) -> Any:
-    """Under "fail_on_recompile", compile what is extra, and what we have dropped."""
-    refuse = choose(callback)
-    if torch._dynamo.eval_frame._stance.stance != "fail_on_recompile" or not callable(refuse):
-        return refuse
-
-    def compile_if_ours(frame: Any, *args: Any, **kwargs: Any) -> Any:
-        ours = True
-        with Guard():
-            own = sum(not _is_extra_graph(graph) for graph in _graphs_of(frame.f_code))
-            ours = own < _DROPPED.get(id(frame.f_code), 0) or _is_extra(frame)
-        return (callback if ours else refuse)(frame, *args, **kwargs)
-
-    vars(compile_if_ours).update(vars(refuse))  # by which Dynamo knows the backend
-    return compile_if_ours
-
-
-def _discount(given: dict[str, Any]) -> None:
-    """Show Dynamo the size that the frame's cache would have without a monitor."""
-    from torch._dynamo.cache_size import _has_same_id_matched_objs
-
-    frame, size, compile_id = given["frame"], given["cache_size"], given["compile_id"]
-    if _is_extra(frame):
-        _EXTRA.setdefault(compile_id.frame_id, set()).add(compile_id.frame_compile_id)
-        given["cache_size"] = type(size)()
-        return
-    everywhere = [graph for graph in _graphs_of(frame.f_code) if _is_extra_graph(graph)]
-    here = list(filter(_is_extra_graph, given["cache_entries"])) if "cache_entries" in given else everywhere
-    extra = {
-        "num_cache_entries": len(here),
-        "num_cache_entries_with_same_id_matched_objs": sum(_has_same_id_matched_objs(frame, graph) for graph in here),
-        "total_cache_entries_all_regions": len(everywhere),
-    }
-    given["cache_size"] = type(size)(**{name: count - extra.get(name, 0) for name, count in vars(size).items()})
+            recompilations.drop_graphs(code)
 
 
 def _compile(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -371,18 +264,16 @@ def _compile(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     given, adjusts = call.arguments, any(client.adjusts_settings for client in _DYNAMO.clients)
     settings = {name: value for name, value in _SETTINGS.items() if adjusts and hasattr(config, name)}
     with Guard():  # Dynamo then counts this compilation like any other
-        _discount(given)
+        recompilations.discount(given, _DYNAMO.clients)
     first: Exception | None = None
     _ATTEMPT.allowed = (False, True)
     # There a collection can empty a fake tensor that is still in use (pytorch#136358), and we would drop our hooks.
-    pauses_collector = BEFORE_2_10 and gc.isenabled()
+    paused = without_collections if BEFORE_2_10 else contextlib.nullcontext
     try:
-        if pauses_collector:
-            gc.disable()
         while True:
             _ATTEMPT.roles, _ATTEMPT.met_hooks = {}, False
             try:
-                with config.patch(settings):
+                with config.patch(settings), paused():
                     result = run(*call.args, **call.kwargs)
                 break
             except Exception as error:
@@ -392,14 +283,12 @@ def _compile(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
                     raise
                 first, _ATTEMPT.allowed = first or error, (False,) if True in traced else ()
         if _ATTEMPT.met_hooks:
-            _HOOKED[id(given["code"])] = weakref.ref(given["code"])
+            recompilations.note_hooks_in(given["code"])
         if first is not None:
             for client in _DYNAMO.clients:
                 client.left_out({role for role, kind in _ATTEMPT.roles.items() if kind not in _ATTEMPT.allowed}, first)
         return result
     finally:
-        if pauses_collector:
-            gc.enable()
         vars(_ATTEMPT).update(outer)
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,6 +14,7 @@ from ..compat.process_groups import collectives_so_far, joining_group
 from ..config import MetricsConfig
 from ..guard import Guard, described, is_refusal
 from ..hooks.events import LoggedEvent, LossEvent
+from ..memory import without_collections
 from ..notices import Notices
 from ..record import Alert, Sink
 from ..signals.exchange import Exchange, digest
@@ -62,10 +62,9 @@ class Run:
 
     def set_up(self, *arguments: Any) -> None:
         """As `Parts.build`. Unless it succeeds, nothing is left on the model or in torch."""
-        collects = gc.isenabled()
         try:
-            gc.disable()  # a large model's tables would set off full collections, which take longer than they do
-            with Guard(self._refuse_or_stay_off):
+            # A large model's tables would set off full collections, which take longer than building them does.
+            with Guard(self._refuse_or_stay_off), without_collections():
                 self.parts.build(*arguments)
                 self.parts.training.on_update_outside, self.recorder = self._count_raised_step, self.parts.recorder
                 self.is_live = True
@@ -74,8 +73,6 @@ class Run:
             self.is_live = False
             raise
         finally:
-            if collects:
-                gc.enable()
             if not self.is_live:
                 self.parts.tear_down()
 

@@ -2,7 +2,7 @@
 
 Code here is of two kinds. What works something out may fail: that rank then says so in the next vote, where Rescue
 stops on all ranks before any of them has acted on it. What follows from a vote must happen everywhere, so it is small,
-can be repeated, and is tried again (`_surely`).
+can be repeated, and is tried again (`surely`).
 """
 
 import dataclasses
@@ -20,20 +20,20 @@ from torch import Tensor, nn
 from ..alerts.objective import Objective
 from ..compat.autograd import in_backward
 from ..compat.dispatch import run_unobserved
-from ..compat.patching import Patches, never_compiled
 from ..compat.process_groups import joining_group
 from ..core.run import Run
-from ..guard import Guard, described, is_users
-from ..hooks.cuda_graphs import is_capturing
+from ..guard import Guard, described
 from ..record import Alert
 from ..runfile.rescued import CLIPPED, RATE
 from .actions import action
 from .copies import Copies
+from .optimizer_hooks import OptimizerHooks
 from .policy import Evidence, Memory, Plan, Policy
 from .qk_clip import QkClip
 from .rate import Rate, rate_of
 from .refusals import refuse_if_unfit, stepping_optimizers
-from .updates import Changes, skips_on_the_device
+from .surely import surely
+from .updates import skips_on_the_device
 from .vote import SIZE, Arrival, Ballot, Measurer, cast_ballot, is_skipped, norm_of, reduce
 
 Result = TypeVar("Result")
@@ -41,7 +41,7 @@ LAG = {"cuda": 2}
 """By the kind of device: how many steps later the host reads a vote, so that it need not wait for it."""
 _LOWEST_FACTOR, _STEPS_BETWEEN_HALVINGS = 1 / 16, 5  # where QK-clip cannot keep up
 _SETTLING_VOTES, _LAST_SETTLING_VOTE = 3, 30
-_TRIES_OF_A_COMMIT, _REMINDER_STEPS = 3, 100
+_REMINDER_STEPS = 100
 
 
 @dataclasses.dataclass
@@ -65,8 +65,7 @@ class Rescue:
     def __init__(self, model: nn.Module, run: Run) -> None:
         self._run, self._context, self._kinds = run, run.parts.collector.context, run.config.rescue
         refuse_if_unfit(model, self._context)
-        self._world, self._hooks = run.exchange.world, Patches(run.say)
-        self._optimizers, self._changes = list[Any](), Changes()
+        self._world, self._hooks = run.exchange.world, OptimizerHooks(self._before_update, run.say)
         self._copies = Copies(model, run.config.rescue_folder)
         self._follow_parameters()
         if "rewind" in self._kinds:
@@ -97,7 +96,7 @@ class Rescue:
         self._vote: _Vote | None = None
         self._skips: Tensor | None = None
         self._factors: Tensor | None = None
-        self._depth, self._was_skipped, self._logged_factor, self._samples_next = 0, False, 1.0, False
+        self._was_skipped, self._logged_factor, self._samples_next = False, 1.0, False
         self.stopped_at: int | None = None
 
     def state_dict(self) -> dict[str, Any]:
@@ -112,14 +111,14 @@ class Rescue:
 
     def begin_step(self) -> None:
         """After the monitor's own."""
-        self._surely(self._leave_optimizer)
+        surely(self._hooks.leave)
         if self.is_on:
-            self._surely(self._hook_optimizers)
+            surely(lambda: self._hooks.follow(stepping_optimizers(self._context)))
             self._try(self._prepare)
 
     def end_step(self) -> bool:
         """Before the monitor's own. Whether the next step is to be sampled."""
-        self._surely(self._leave_optimizer)
+        surely(self._hooks.leave)
         if self.is_on and self._vote is None and self._context.training.scales_loss:
             run_unobserved(self._hold_vote, None)  # the scaler has skipped the optimizer, perhaps for dead weights
         if self._factors is not None:
@@ -127,7 +126,7 @@ class Rescue:
         if self._vote is not None:
             self._pending.append(self._vote)
         self._vote = self._skips = None
-        fused = all(map(skips_on_the_device, self._optimizers))
+        fused = all(map(skips_on_the_device, self._hooks.optimizers))
         self._read_votes(LAG.get(self._context.stats.device.type, 0) * fused)
         if self.is_on and self.stopped_at is None:
             self._try(self._copy_if_due, self._context.step)
@@ -142,7 +141,7 @@ class Rescue:
     def close(self) -> dict[str, Any] | None:
         """Write the last actions, and let go of the optimizers and the copies. Gives the last `state_dict`."""
         try:
-            self._surely(self._leave_optimizer)
+            surely(self._hooks.leave)
             state = self.state_dict() if self._run.is_live else None
             self._try(lambda: self._report(self._policy.flush()))
             if self.is_on and self._votes and self._run.is_live and not self._run.has_failed:
@@ -169,34 +168,6 @@ class Rescue:
         if self._run.config.strict:
             raise error
 
-    def _surely(self, function: Callable[..., Result], /, *args: Any) -> Result:
-        """For what all ranks must do. Ctrl-C waits for it. If it cannot be done, it raises, lest the ranks differ."""
-        interruption: BaseException | None = None
-        for left in reversed(range(_TRIES_OF_A_COMMIT)):
-            try:
-                result = run_unobserved(function, *args)
-            except BaseException as error:
-                if not isinstance(error, Exception) or is_users(error):
-                    interruption = error
-                if not left:
-                    error.args = (f"internal-metrics: rescue could not complete its action ({error})", *error.args[1:])
-                    raise
-            else:
-                break
-        if interruption is not None:
-            raise interruption
-        return result
-
-    def _hook_optimizers(self) -> None:
-        """Ours go behind the monitor's own, which have read the gradients by then."""
-        if (optimizers := stepping_optimizers(self._context)) != self._optimizers or not self._hooks:
-            self._hooks.close()
-            self._optimizers = []
-            for optimizer in optimizers:
-                self._hooks.on_close(optimizer.register_step_pre_hook(self._before_step).remove)
-                self._hooks.on_close(optimizer.register_step_post_hook(self._after_step).remove)
-            self._optimizers = optimizers
-
     def _follow_parameters(self) -> bool:
         optimizers = stepping_optimizers(self._context)
         inner = [
@@ -220,42 +191,14 @@ class Rescue:
             self._copies.take(step, policy.trusted.step if policy.trusted else None)
             policy.note_copy(step, self._applied_rate)
 
-    @never_compiled
-    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """With a closure, as under Lightning, the gradients come inside the step."""
-        self._depth += 1
-        closure = kwargs.get("closure") or (args[1] if len(args) > 1 and callable(args[1]) else None)
-        if self._depth > 1 or is_capturing() or not self.is_on:
-            return None
-        if closure is None:
+    def _before_update(self, optimizer: Any) -> None:
+        if self.is_on:
             self._run.state.timed(run_unobserved, self._hold_vote, optimizer)
-            return None
-        waiting = [optimizer]
-
-        def with_a_vote() -> Any:
-            loss = closure()
-            if waiting:
-                self._run.state.timed(run_unobserved, self._hold_vote, waiting.pop())
-            return loss
-
-        return (
-            ((args[0], with_a_vote, *args[2:]), kwargs) if len(args) > 1 else (args, kwargs | {"closure": with_a_vote})
-        )
-
-    @never_compiled
-    def _after_step(self, *_: Any) -> None:
-        self._depth -= 1
-        if self._depth <= 0:
-            self._surely(self._leave_optimizer)
-
-    def _leave_optimizer(self) -> None:
-        self._changes.undo()
-        self._depth = 0
 
     def _hold_vote(self, optimizer: Any) -> None:
         """Every rank makes the same collectives here, whatever has failed on it."""
         step, device, is_first = self._context.step, self._context.stats.device, self._vote is None
-        rate = rate_of(self._optimizers)
+        rate = rate_of(self._hooks.optimizers)
         vote = self._vote = self._vote or _Vote(step, self._rate.factor(step, rate))
         self._applied_rate = rate and rate * vote.factor
         vote.is_overflow = optimizer is None or (vote.is_overflow or "found_inf" in vars(optimizer))
@@ -269,7 +212,7 @@ class Rescue:
         reduce(totals, self._world)
         if clip is not None and self._run.count.is_due:
             self._vote_on_logits(clip, vote)
-        self._surely(self._carry_out, optimizer, vote, totals, plan, prepared)
+        surely(self._carry_out, optimizer, vote, totals, plan, prepared)
 
     def _ballot(self, optimizer: Any, is_first: bool, settles: bool) -> tuple[Plan, Any, Tensor]:
         if in_backward() or joining_group(self._context.training.ddp) is not None:
@@ -286,7 +229,7 @@ class Rescue:
             0.0,
             self._copies.is_damaged(device).double() if looks else 0.0,
             float(plan.rewinds or plan.stops),
-            *self._measurer.measure(self._optimizers, optimizer),
+            *self._measurer.measure(self._hooks.optimizers, optimizer),
         ]
         ballot = cast_ballot(numbers, device)
         return plan, prepared, torch.cat([ballot, self._clip.products()]) if self._clip and settles else ballot
@@ -302,11 +245,11 @@ class Rescue:
             self._factors = factors.where(largest[-1] == 0, 1.0)
             vote.logits = Arrival(torch.cat([largest[:-1], self._factors, limits]))
 
-        self._surely(decide)
+        surely(decide)
 
     def _carry_out(self, optimizer: Any, vote: _Vote, totals: Tensor, plan: Plan, prepared: Any) -> None:
         """A rank that has failed has no plan, and needs none, since the vote then stops all."""
-        self._changes.undo()
+        self._hooks.changes.undo()
         skips = is_skipped(totals, plan, skips_nonfinite="skip" in self._kinds)
         if (plan.rewinds or plan.stops) and Ballot(*totals[:SIZE].tolist()).ready == self._world:
             self._go_back(vote, plan, prepared)
@@ -318,11 +261,11 @@ class Rescue:
         if optimizer is not None:
             self._copies.before_update()
             if vote.factor < 1:
-                self._changes.scale_rates(optimizer, vote.factor)
+                self._hooks.changes.scale_rates(optimizer, vote.factor)
             if skips_on_the_device(optimizer):
-                self._changes.skip_if(optimizer, skips)
+                self._hooks.changes.skip_if(optimizer, skips)
             elif arrival.read()[-1]:
-                self._changes.skip(optimizer)
+                self._hooks.changes.skip(optimizer)
         vote.totals.append(arrival)
 
     def _go_back(self, vote: _Vote, plan: Plan, prepared: Any) -> None:
@@ -336,7 +279,7 @@ class Rescue:
         self._try(self._note_going_back, step, plan)
 
     def _note_going_back(self, step: int, plan: Plan) -> None:
-        policy, factor = self._policy, self._rate.factor(step, rate_of(self._optimizers))
+        policy, factor = self._policy, self._rate.factor(step, rate_of(self._hooks.optimizers))
         if policy.memory.last_rewind != step:
             actions = policy.note_rewind(step, factor) if plan.rewinds else policy.flush()
             self._report([*actions, *([policy.stop_action(step)] if plan.stops else [])])
@@ -348,13 +291,13 @@ class Rescue:
         assert clip is not None
         assert factors is not None
         on_host = None if factors.device.type in LAG else factors.tolist()
-        for tensor, factor in self._surely(lambda: list(clip.scalings(factors, on_host))):
-            self._surely(Tensor.copy_, tensor, self._surely(torch.mul, tensor, factor))
+        for tensor, factor in surely(lambda: list(clip.scalings(factors, on_host))):
+            surely(Tensor.copy_, tensor, surely(torch.mul, tensor, factor))
 
     def _read_votes(self, leaving: int) -> None:
         while len(self._pending) > leaving:
             vote = self._pending.popleft()
-            totals, logits = self._surely(self._read, vote)
+            totals, logits = surely(self._read, vote)
             if any(own[0] for own in totals):
                 self._stop_for_good(vote.step)
             elif self.is_on:

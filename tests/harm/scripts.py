@@ -18,7 +18,7 @@ import torch._dynamo
 import torch.distributed as dist
 from torch import nn
 
-from ..toys import Nano, tokens
+from ..toys import HAS_TORCHSCRIPT, Nano, tokens
 
 
 def new(width=16):
@@ -38,13 +38,13 @@ def ships_a_copy():
     train(model, optimizer, 12)
     torch.save(best := copy.deepcopy(model), file := io.BytesIO())
     assert b"internal_metrics" not in file.getvalue()
-    if hasattr(torch.jit, "script"):  # torch 2.16 has none
+    if HAS_TORCHSCRIPT:
         torch.jit.script(best.eval())
 
 
 def traces_first():
     model, optimizer = new()
-    if hasattr(torch.jit, "script"):  # torch 2.16 has none
+    if HAS_TORCHSCRIPT:
         torch.jit.trace(model.eval(), torch.randn(4, 8))
     torch.fx.symbolic_trace(model.train())
     torch.export.export(model, (torch.randn(4, 8),))

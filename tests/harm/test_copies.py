@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from internal_metrics import Monitor
 
 from ..support import hook_count, values
-from ..toys import tokens
+from ..toys import HAS_TORCHSCRIPT, tokens
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning", "error:internal-metrics")
 
@@ -88,7 +88,7 @@ def one_step(model, meanwhile=lambda: None, where="in a step"):
 @pytest.mark.parametrize("where", ["between steps", "in a step", "on another thread"])
 @pytest.mark.parametrize("form", FORMS)
 def test_it_is_the_bare_runs_and_the_step_is_measured_as_ever(form, where):
-    if form in ("script", "scripted copy", "trace") and not hasattr(torch.jit, "script"):
+    if form in ("script", "scripted copy", "trace") and not HAS_TORCHSCRIPT:
         pytest.skip("this torch has no TorchScript")
     model = Model()
     with ThreadPoolExecutor(1) as other:

@@ -10,14 +10,14 @@ from torch._dynamo import cache_size, convert_frame
 from torch.nn.utils import clip_grad, prune
 
 from internal_metrics import Monitor
-from internal_metrics.compat import frames, patching
+from internal_metrics.compat import frames, patching, recompilations
 from internal_metrics.hooks import tracer
 from internal_metrics.metrics.weights import Weights
 from internal_metrics.state import Phase
 
 from ..support import ListSink
 from ..test_injection import Loop
-from ..toys import Nano, tokens
+from ..toys import HAS_TORCHSCRIPT, Nano, tokens
 from .support import traces_of_us
 
 pytestmark = pytest.mark.filterwarnings("ignore:internal-metrics.*(gives nothing|found no attention)")
@@ -67,7 +67,7 @@ def test_a_changed_function_of_dynamo_costs_only_the_layers_inside_graphs(monkey
     assert monitor.coverage()["act_rms/lm_head"] is None
     assert f"torch {torch.__version__}" in monitor.coverage()[LSE.replace("0", "1")]
     assert any("exceeds_recompile_limit" in str(w.message) and torch.__version__ in str(w.message) for w in said)
-    assert (frames.extra_compilations(0), patching._PATCHED) == (0, {})
+    assert (recompilations.extra_compilations(0), patching._PATCHED) == (0, {})
 
 
 @pytest.mark.parametrize("is_backward_seen", [True, False])
@@ -155,7 +155,7 @@ def test_our_thread_makes_a_record_without_the_training_threads_context():
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
 @pytest.mark.parametrize("kind", ["pruned", "jacobian", "vmap", "lazy", "scripted", "traced", "retried"])
 def test_ordinary_uses_of_torch_are_measured(kind):
-    if kind in ("scripted", "traced") and not hasattr(torch.jit, "script"):
+    if kind in ("scripted", "traced") and not HAS_TORCHSCRIPT:
         pytest.skip("this torch has no TorchScript")
     first = nn.LazyLinear(16) if kind == "lazy" else nn.Linear(8, 16)
     model = nn.Sequential(first, nn.Tanh(), nn.Linear(16, 16), nn.Tanh(), nn.Linear(16, 4))
