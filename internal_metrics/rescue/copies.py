@@ -5,7 +5,7 @@ import copy
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,18 +50,22 @@ class Copies:
         self.parameters, self.optimizers = trained, optimizers
         return not is_same
 
-    def bytes_of_one(self, *, whole: bool = False) -> int:
-        """An estimate, of this rank's part or of the `whole` model."""
-        weights = sum((one if whole else local(one)).numel() * one.element_size() for one in self.parameters)
-        return (1 + _MOMENTS) * weights + sum(one.numel() * one.element_size() for one in self._model.buffers())
+    def _bytes_of_one(self, bytes_of: Callable[[Tensor], int]) -> int:
+        """An estimate."""
+        return (1 + _MOMENTS) * sum(map(bytes_of, self.parameters)) + sum(map(bytes_of, self._model.buffers()))
+
+    def _bytes_on_the_host(self, tensor: Tensor) -> int:
+        """Of this rank's part. torch rounds each block of pinned memory up to a power of two."""
+        own = _bytes(local(tensor))
+        return 1 << (own - 1).bit_length() if own and tensor.is_cuda and self._folder is None else own
 
     def period(self, shards: int) -> int:
         """The steps between two copies. It follows from sizes alone, so it is the same on all ranks."""
-        return max(_SHORTEST_PERIOD, self.bytes_of_one(whole=True) // shards // _BYTES_A_STEP)
+        return max(_SHORTEST_PERIOD, self._bytes_of_one(_bytes) // shards // _BYTES_A_STEP)
 
     def check_room(self) -> None:
         """Raise if two copies do not fit."""
-        needed = len(self._slots) * self.bytes_of_one()
+        needed = len(self._slots) * self._bytes_of_one(self._bytes_on_the_host)
         if self._folder is not None:
             os.makedirs(self._folder, exist_ok=True)
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE") or 1)
@@ -171,6 +175,10 @@ class Copies:
         stream.wait_stream(torch.cuda.current_stream(source.device))
         source.record_stream(stream)
         return torch.cuda.stream(stream)
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
 
 
 def _is_dense(value: Any) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import json
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -275,6 +276,22 @@ def test_too_little_memory_is_refused_with_the_figures(monkeypatch):
     with pytest.raises(ValueError, match=r"needs 4\.\d+ KiB .* has 1,?000 B.* rescue_folder="):
         Loop().monitor()
     Loop().run(1, rescue=["skip"])
+
+
+def test_the_room_for_a_gpus_weights_is_that_of_pinned_memory(monkeypatch, tmp_path):
+    class OnAGpu(torch.nn.Parameter):
+        is_cuda = True
+
+    def check_room(folder):
+        kept = copies.Copies(torch.nn.Module(), folder)
+        kept.follow([], [OnAGpu(torch.zeros(count)) for count in (257, 256, 0)])
+        kept.check_room()
+
+    monkeypatch.setattr(copies, "host_room", lambda: 6 * (2048 + 1024) - 1)
+    with pytest.raises(ValueError, match=r"needs 18(\.0)? KiB"):
+        check_room(None)
+    monkeypatch.setattr(copies.shutil, "disk_usage", lambda _: SimpleNamespace(free=6 * 513 * 4))
+    check_room(tmp_path)
 
 
 def test_what_it_needs_is_asked_for():
