@@ -1,5 +1,6 @@
 """Memory on every step, and `memory_growth`."""
 
+import mmap
 import random
 from types import SimpleNamespace
 
@@ -102,7 +103,7 @@ def test_the_hosts_resident_size_is_in_the_history():
     with Monitor(model, interval=2) as monitor:
         for size in (1, 1, 1, 200 * MB):
             with monitor.step():
-                held = torch.ones(size, dtype=torch.uint8)
+                held = torch.frombuffer(mmap.mmap(-1, size), dtype=torch.uint8).fill_(1)  # malloc may reuse pages
                 model(torch.ones(1, 4)).sum().backward()
                 resident = psutil.Process().memory_info().rss
     before, after = monitor.latest()["history"]["memory/host"]
