@@ -1,7 +1,6 @@
 """Run the rules that see every step."""
 
 import dataclasses
-import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -42,7 +41,7 @@ class EveryStep:
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> "EveryStep":
-        return _adapter().validate_python(every_step_state(json.loads(json.dumps(state))))
+        return _STATE.validate_python(every_step_state(json.loads(json.dumps(state))))
 
     def state_dict(self) -> dict[str, Any]:
         """As plain JSON values."""
@@ -110,6 +109,4 @@ class EveryStep:
         return True
 
 
-@functools.cache
-def _adapter() -> TypeAdapter[EveryStep]:
-    return TypeAdapter(EveryStep)
+_STATE = TypeAdapter(EveryStep)  # not in mid-run: pydantic swallows a Ctrl-C that lands while it builds this

@@ -6,7 +6,6 @@ can be repeated, and is tried again (`surely`).
 """
 
 import dataclasses
-import functools
 import json
 import math
 from collections import deque
@@ -42,6 +41,7 @@ LAG = {"cuda": 2}
 _LOWEST_FACTOR, _STEPS_BETWEEN_HALVINGS = 1 / 16, 5  # where QK-clip cannot keep up
 _SETTLING_VOTES, _LAST_SETTLING_VOTE = 3, 30
 _REMINDER_STEPS = 100
+_MEMORY = TypeAdapter(Memory)  # not in mid-run: pydantic swallows a Ctrl-C that lands while it builds this
 
 
 @dataclasses.dataclass
@@ -81,7 +81,7 @@ class Rescue:
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """The weights are a checkpoint's now, so the copies are dropped."""
-        memory = _adapter().validate_python(state["memory"]) if state else Memory()
+        memory = _MEMORY.validate_python(state["memory"]) if state else Memory()
         if (objective := self._run.config.objective) is not None:
             memory.objective = Objective(objective == "rl")
         skips, rewinds = "skip" in self._kinds, "rewind" in self._kinds
@@ -365,8 +365,3 @@ class Rescue:
     def _say_on_rank_0(self, text: str) -> None:
         if not self._run.exchange.rank:
             self._run.say(text)
-
-
-@functools.cache
-def _adapter() -> TypeAdapter[Memory]:
-    return TypeAdapter(Memory)

@@ -4,6 +4,7 @@ import copy
 import json
 import random
 import signal
+import subprocess
 import sys
 import threading
 
@@ -103,3 +104,16 @@ def test_the_script_gets_the_exception_and_can_save_and_go_on(handler, count, tm
     finally:
         signal.signal(signal.SIGUSR1, before)
     assert not failures, "\n".join(failures[:10])
+
+
+def test_loading_a_state_builds_no_schema():
+    """pydantic swallows a Ctrl-C that lands there, or turns it into an error of its own."""
+    program = """
+import pydantic, torch
+from internal_metrics import Monitor
+model = torch.nn.Linear(2, 2)
+with Monitor(model, optimizer=torch.optim.SGD(model.parameters()), rescue=True, strict=True) as monitor:
+    pydantic.TypeAdapter.__init__ = None
+    monitor.load_state_dict(monitor.state_dict())
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
