@@ -361,7 +361,7 @@ def both_lora_factors_are_zero(recipe):
         parameter.data *= "lora_" not in name
 
 
-@fault("precision", "model.layers.0.self_attn.q_proj", "device_type='c")  # cpu or cuda
+@fault("precision", "model.layers.0.self_attn.q_proj", "device_type='cpu'")
 def autocast_for_another_device(recipe):
     recipe.autocast = "cuda" if recipe.device == "cpu" else "cpu"
 

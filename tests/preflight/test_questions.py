@@ -24,6 +24,7 @@ def checked(loop):
 @pytest.mark.parametrize("name", programs.FAULTS)
 def test_a_fault_fails_its_check_alone(name, loop):
     _, question, layer, words, also = programs.FAULTS[name]
+    words = words.replace("'cpu'", "'cuda'") if loop == "on_a_gpu" else words
     found = failures(checked(loop)[f"{name} {loop}"])
     assert set(found) == {question, *also}, found
     assert (found[question]["layer"], words in found[question]["message"]) == (layer, True), found
