@@ -36,6 +36,8 @@ else:
         },
     )
 
+_BOOL = TypeAdapter(bool)
+
 
 @with_args_section
 class MetricsConfig(_Flags):
@@ -145,7 +147,7 @@ class MetricsConfig(_Flags):
     def _remedies(cls, value: Any) -> Any:
         kinds = ["skip", "rewind", "qk_clip"]
         with contextlib.suppress(ValidationError):  # a YAML file gives "true" as it looks
-            value = TypeAdapter(bool).validate_python(value)
+            value = _BOOL.validate_python(value)
         given = kinds if value is True else [value] if isinstance(value, str) else value or ()
         if not isinstance(given, list | tuple | set | frozenset):
             raise ValueError(f"Give true, or a list of some of {', '.join(kinds)}.")
